@@ -1,0 +1,44 @@
+"""Virtual environments for peers and test oracles, made on first use under `.envs/`."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import filelock
+
+ROOT = Path(__file__).resolve().parent.parent
+REQUIREMENTS = {
+    "tensorflow": ["tensorflow-cpu==2.21.0", "tensorflow-datasets==4.9.10", "pillow", "importlib_resources"],
+    "dali": ["nvidia-dali-cuda120", "numpy"],
+    "tfrecord": ["torch==2.13.0", "tfrecord"],
+    "mindspore": ["mindspore==2.10.0"],
+}
+OFFLINE = {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}
+
+
+def python(name: str | None) -> str:
+    """The interpreter of an environment, or our own for None."""
+    if name is None:
+        return sys.executable
+    home = ROOT / ".envs" / name
+    interpreter, stamp, wanted = home / "bin" / "python", home / "requirements.txt", "\n".join(REQUIREMENTS[name])
+    with filelock.FileLock(ROOT / ".envs" / f"{name}.lock"):
+        if not stamp.exists() or stamp.read_text() != wanted:
+            print(f"Installing {name} into {home}", file=sys.stderr)
+            subprocess.run([sys.executable, "-m", "venv", home], check=True)
+            subprocess.run([interpreter, "-m", "pip", "install", "-qq", *REQUIREMENTS[name]], check=True)
+            stamp.write_text(wanted)
+    return str(interpreter)
+
+
+def variables(**more: str) -> dict[str, str]:
+    """Environment variables that keep cloud clients off the network and make `benchmarks` importable."""
+    return {**os.environ, **OFFLINE, "PYTHONPATH": str(ROOT), **more}
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        python(argument)

@@ -1,0 +1,1 @@
+"""TFRecord reading and writing, beside tf.data, DALI and the `tfrecord` package."""

@@ -1,0 +1,91 @@
+"""The cases of the TFRecord suite."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from torchrec_io.tfrecord.source import TFRecordSource
+
+from ..harness import DATA, Result, best, compare, generated, measure
+from . import workloads
+
+HERE = "benchmarks.tfrecord"
+
+
+def folder_of(name: str) -> Path:
+    return generated(name, functools.partial(workloads.write, name))
+
+
+def ours(name: str, interface: str = "batches", workers: int = 0) -> Result:
+    return measure(None, f"{HERE}.ours:read", name=name, folder=folder_of(name), interface=interface, workers=workers)
+
+
+def tf_data(name: str) -> Result:
+    setups = [{}, {"readers": 2}, {"buffer_size": 4 << 20}]
+    target = f"{HERE}.with_tensorflow:read"
+    return best(*(measure("tensorflow", target, name=name, folder=folder_of(name), **setup) for setup in setups))
+
+
+def dali(name: str) -> Result:
+    def write_indexes(indexes: Path) -> None:
+        for path in workloads.files_in(folder_of(name)):
+            index = TFRecordSource.open(path, raw=True).index
+            np.savetxt(indexes / Path(path).name, np.column_stack(index.ranges(np.arange(len(index)))[1:]), "%d")
+
+    where = {"folder": folder_of(name), "indexes": generated(f"{name}-indexes", write_indexes)}
+    return best(*(measure("dali", f"{HERE}.with_dali:read", name=name, threads=n, **where) for n in (1, 2)))
+
+
+def main(name: str) -> None:
+    """The default path beside tf.data and DALI."""
+    found = {"batches": ours(name), "batches, 2 workers": ours(name, workers=2), "Loader": ours(name, "Loader")}
+    peers = {"tf.data": tf_data(name)}
+    if name not in ("speech", "gzip"):
+        peers["DALI"] = dali(name)
+    compare(name, found, peers)
+
+
+def records(name: str) -> None:
+    """The DataLoader does the batching, as it does for the `tfrecord` package."""
+    for workers in (0, 2):
+        found = {interface: ours(name, interface, workers) for interface in ("records", "indexed")}
+        peer = measure("tfrecord", f"{HERE}.with_tfrecord:read", name=name, folder=folder_of(name), workers=workers)
+        compare(f"{name}, single records, {workers} workers", found, {"tfrecord": peer})
+
+
+def other(name: str) -> None:
+    compare(name, {"batches": ours(name)}, {"tf.data": tf_data(name)})
+
+
+def lengths() -> None:
+    folder = folder_of("tokens")
+    found = {"max_tokens": ours("tokens", "max_tokens"), "pack": measure(None, f"{HERE}.ours:packed", folder=folder)}
+    target = f"{HERE}.with_tensorflow:bucketed"
+    peer = best(*(measure("tensorflow", target, folder=folder, parse_in_batches=way) for way in (True, False)))
+    compare("tokens, by length", found, {"bucket_by_sequence_length": peer})
+
+
+def write() -> None:
+    DATA.mkdir(exist_ok=True)
+    where = {"path": DATA / "written.tfrecord", "records": 100_000}
+    sizes = {"write": 1, "write_batch": 1000}
+    found = {name: measure(None, f"{HERE}.ours:write", at_once=size, **where) for name, size in sizes.items()}
+    compare("writing tokens", found, {"TensorFlow": measure("tensorflow", f"{HERE}.with_tensorflow:write", **where)})
+
+
+def scale() -> None:
+    names = ["tokens", "tokens_x10", "tokens_3gb", "images", "images_x10"]
+    compare("more data", {name: ours(name) for name in names}, {}, same_data=False)
+
+
+CASES = {
+    **{name: functools.partial(main, name) for name in workloads.MAIN},
+    **{f"{name}_records": functools.partial(records, name) for name in workloads.MAIN},
+    **{name: functools.partial(other, name) for name in workloads.OTHER},
+    "lengths": lengths,
+    "write": write,
+    "scale": scale,
+}

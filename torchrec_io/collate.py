@@ -1,0 +1,214 @@
+"""Collating records into padded batches. `Dataset.batch` runs the same code on columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+
+from .columns import WHOLE, Column, Columns, objects, offsets_of, side_name
+from .errors import RowError, SchemaError, nearest
+from .features import Feature
+from .padding import Allocate, Padded, Padding, pad, pad_arrays
+from .runtime.transport import for_sending
+
+__all__ = ["PadCollate", "pad_collate"]
+
+_ARRAYS = (np.ndarray, torch.Tensor)
+_NUMBERS = (Number, np.bool_)
+
+
+class PadCollate:
+    """A `collate_fn` that pads what varies in length and adds the lengths.
+
+    A variable-length `x` becomes `[B, longest, ...]` and gains `x_length`. Without `features`, every array counts as
+    variable, and one of several axes gains `x_shape` too, so the keys never depend on the rows. Dicts and tuples keep
+    their structure; only dicts have room for the lengths.
+
+    Args:
+        features: a dataset's `features`, to get exactly what its `batch` gives.
+        pad_value: one value, or a dict of them by feature.
+        side: `"right"` or `"left"`.
+        multiple_of: round the padded length up to a multiple of this.
+        pad_to: pad to this length (one, or a dict by feature). A longer row raises unless `truncate` is set.
+        masks: add `x_mask`, which is true where `x` is not padding.
+        layout: `"jagged"` gives the values end to end and `x_offsets`, `[B + 1]`, instead of padding.
+    """
+
+    def __init__(self, features: Mapping[str, Feature] | None = None, **options: Any) -> None:
+        self.features = dict(features or {})
+        self.padding = Padding(**options)
+        self._named = self.padding.names
+
+    def __call__(self, records: Sequence[Any]) -> Any:
+        if not len(records):
+            raise ValueError("cannot collate an empty batch")
+        try:
+            return for_sending(self._collate(list(records), self.features, np.empty))
+        except RowError as error:
+            raise SchemaError(f"row {error.row} of the batch {error.cause}", feature=error.feature) from None
+
+    def columns(self, columns: Columns, features: Mapping[str, Feature], allocate: Allocate = np.empty) -> Any:
+        """The batch of some columns. Raises `RowError`."""
+        if WHOLE in columns:
+            return self._collate(columns[WHOLE].rows(), {}, allocate)
+        self._check_names(columns)
+        batch: dict[str, Any] = {}
+        for name, column in columns.items():
+            if column.loose:
+                _add(batch, name, self._values(column.rows(), name, None, allocate), columns)
+                continue
+            feature = features[name]
+            if feature.is_fixed and not feature.is_text and feature.dtype != "bfloat16":
+                batch[name] = torch.from_numpy(column.values)
+            else:
+                _add(batch, name, self._column(column, name, feature, allocate), columns)
+            if column.present is not None:
+                batch[side_name(name, "present", columns)] = torch.from_numpy(column.present)
+        return batch
+
+    def _check_names(self, known: Mapping[str, Any]) -> None:
+        for name in self._named:
+            if name not in known:
+                hint = nearest(name, map(str, known))
+                raise SchemaError(f"has a padding option but is not in the batch; {hint}", feature=name)
+
+    def _collate(self, records: list[Any], features: Mapping[str, Feature], allocate: Allocate) -> Any:
+        first = records[0]
+        if isinstance(first, Mapping):
+            self._check_names(first)
+            return self._mappings(records, features, allocate)
+        if isinstance(first, list) and len({_category(item) for item in first}) > 1:
+            return list(self._tuples(records, allocate))
+        return _tensor(self._values(records, "", None, allocate)[""])
+
+    def _mappings(self, records: list[Any], features: Mapping[str, Feature], allocate: Allocate) -> dict[Any, Any]:
+        keys = records[0].keys()
+        for row, record in enumerate(records):
+            if not isinstance(record, Mapping) or record.keys() != keys:
+                found = list(record) if isinstance(record, Mapping) else type(record).__name__
+                raise RowError(row, f"has {found}, but the first row has the keys {list(keys)}")
+        batch: dict[Any, Any] = {}
+        for name in keys:
+            _add(batch, name, self._values([r[name] for r in records], name, features.get(name), allocate), keys)
+        return batch
+
+    def _tuples(self, records: list[Any], allocate: Allocate) -> tuple[Any, ...]:
+        for row, record in enumerate(records):
+            if len(record) != len(records[0]):
+                raise RowError(row, f"has {len(record)} items, but the first row has {len(records[0])}")
+        parts = [_tensor(self._values(list(part), "", None, allocate)[""]) for part in zip(*records)]
+        return type(records[0])(*parts) if hasattr(records[0], "_fields") else tuple(parts)
+
+    def _values(self, values: list[Any], name: str, feature: Feature | None, allocate: Allocate) -> Padded:
+        """Collate one value from each row, whatever they are."""
+        first = values[0]
+        if len(set(map(type, values))) > 1:
+            for row, value in enumerate(values):
+                if _category(value) != _category(first):
+                    cause = f"is a {type(value).__name__}, but the first row has a {type(first).__name__}"
+                    raise RowError(row, cause, name)
+        if isinstance(first, Mapping):
+            return {"": self._mappings(values, {}, allocate)}
+        if isinstance(first, tuple):
+            return {"": self._tuples(values, allocate)}
+        if _category(first) is None:
+            return {"": values}
+
+        # Open up lists, level by level, until what is left is numbers, arrays or other objects.
+        offsets, leaves = [], values
+        while leaves and isinstance(leaves[0], list) and all(isinstance(leaf, list) for leaf in leaves):
+            offsets.append(offsets_of([len(leaf) for leaf in leaves]))
+            leaves = [item for leaf in leaves for item in leaf]
+        if feature and not leaves and feature.is_ragged:
+            offsets += [offsets_of([])] * (feature.shape.count(None) - len(offsets))
+        if (feature and feature.is_text) or (leaves and _category(leaves[0]) not in ("number", "sequence")):
+            if feature and feature.is_fixed:
+                return {"": values}
+            return pad(Column(objects(leaves), tuple(offsets)), name, self.padding)
+
+        model = leaves[0] if leaves and isinstance(leaves[0], torch.Tensor) else None
+        if model is not None:
+            leaves = [_numpy(leaf) for leaf in leaves]
+        padded = self._arrays(leaves, offsets, name, feature, allocate)
+        if model is not None and (model.dtype == torch.bfloat16 or model.device.type != "cpu"):
+            padded[""] = _tensor(padded[""]).to(model.device, model.dtype)
+        return padded
+
+    def _arrays(
+        self, leaves: list[Any], offsets: list[np.ndarray], name: str, feature: Feature | None, allocate: Allocate
+    ) -> Padded:
+        if not leaves:
+            inner = [n for n in feature.shape if n is not None] if feature else []
+            column = Column(np.empty((0, *inner), feature.numpy_dtype if feature else np.int64), tuple(offsets))
+        elif feature and feature.is_irregular:
+            column = Column(objects(leaves))
+        elif _category(leaves[0]) == "number" or (feature and feature.is_fixed):
+            try:
+                column = Column(np.array(leaves), tuple(offsets))
+            except ValueError:
+                row = next(i for i, leaf in enumerate(leaves) if np.shape(leaf) != np.shape(leaves[0]))
+                raise RowError(row, f"has shape {np.shape(leaves[row])}, unlike the first row", name) from None
+            if column.values.dtype.kind not in "biufc":
+                raise RowError(0, "starts a batch of values that fit no tensor", name)
+        else:
+            arrays = [np.asarray(leaf) for leaf in leaves]
+            if not feature and not offsets and any(array.ndim != 1 for array in arrays):
+                return pad_arrays(arrays, 0, name, self.padding, allocate)
+            for row, array in enumerate(arrays):
+                if array.shape[1:] != arrays[0].shape[1:] or not array.ndim:
+                    raise RowError(row, f"has shape {array.shape}, but the first row has {arrays[0].shape}", name)
+            # An empty list has no type, so it must not turn the other rows into floats.
+            values = np.concatenate([array for array in arrays if len(array)] or arrays[:1])
+            column = Column(values, (*offsets, offsets_of([len(array) for array in arrays])))
+        return self._column(column, name, feature, allocate)
+
+    def _column(self, column: Column, name: str, feature: Feature | None, allocate: Allocate) -> Padded:
+        if column.offsets:
+            padded = pad(column, name, self.padding, allocate)
+        elif feature and feature.is_irregular:
+            axis = 0 if isinstance(feature.shape, str) else feature.shape.index(None)
+            padded = pad_arrays(column.rows(), axis, name, self.padding, allocate)
+        else:
+            padded = {"": column.values}
+        if feature and feature.dtype == "bfloat16":
+            padded[""] = _tensor(padded[""]).bfloat16()
+        return padded
+
+
+def _category(value: Any) -> str | None:
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
+        return None
+    if isinstance(value, _NUMBERS) or (isinstance(value, _ARRAYS) and not value.ndim):
+        return "number"
+    if isinstance(value, (list, *_ARRAYS)):
+        return "sequence"
+    return "mapping" if isinstance(value, Mapping) else "tuple" if isinstance(value, tuple) else None
+
+
+def _numpy(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def _tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return value.tolist() if value.dtype.kind in "OSU" else torch.from_numpy(value)
+
+
+def _add(batch: dict[Any, Any], name: Any, padded: Padded, taken: Any) -> None:
+    for suffix, value in padded.items():
+        batch[side_name(name, suffix, taken) if suffix else name] = _tensor(value)
+
+
+_DEFAULT = PadCollate()
+
+
+def pad_collate(records: Sequence[Any]) -> Any:
+    """`PadCollate` with its defaults."""
+    return _DEFAULT(records)

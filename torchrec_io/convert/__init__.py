@@ -1,0 +1,1 @@
+"""Converters into TFRecord and MindRecord files."""

@@ -1,0 +1,45 @@
+"""The map-style view of a dataset."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from ..columns import to_records
+from ..features import Feature
+from ..sources.base import Source
+
+
+class IndexedDataset(Dataset[Any]):
+    """All the records by number, on every rank: a sampler does the shuffling and the sharding.
+
+    It has no passes, so `map(rng=True)` takes its seeds from torch's generator, as other map-style datasets do.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        return dict(self.source.features)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """Many records, read and decoded together."""
+        ids, count = np.fromiter(map(operator.index, indices), np.int64), len(self)
+        if not len(ids):
+            return []
+        if ids.min() < -count or ids.max() >= count:
+            raise IndexError(f"record {ids[(ids < -count) | (ids >= count)][0]} is outside the {count} records")
+        seeds = torch.randint(1 << 62, ids.shape).numpy() if self.source.has_maps else ids
+        return to_records(self.source.draw(ids % count, None, seeds))

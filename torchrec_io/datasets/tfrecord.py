@@ -1,0 +1,42 @@
+"""The dataset over TFRecord files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..features import FeatureSpec
+from ..storage.paths import Files
+from ..tfrecord.source import TFRecordSource
+from .base import Dataset
+
+
+class TFRecordDataset(Dataset):
+    """Examples or SequenceExamples from TFRecord files, plain or compressed, as flat dicts. CRCs are checked.
+
+    Args:
+        files: a path, a glob, a directory, `name@N`, a URL, or a list of those.
+        features: None to infer all features, a list of names to infer those, or a dict of `Feature`s, in which the
+            entry `...: ...` infers the rest.
+        raw: give `{"record": bytes}` for each payload, whatever it holds.
+        skip_damaged: leave out up to this many damaged records or stretches, with a warning, instead of
+            raising. `damaged` lists them.
+        storage_options: for fsspec, if `files` are URLs.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        features: FeatureSpec = None,
+        *,
+        raw: bool = False,
+        skip_damaged: int = 0,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._files = TFRecordSource.open(files, features, raw, skip_damaged, storage_options)
+        super().__init__(self._files)
+
+    @property
+    def damaged(self) -> list[str]:
+        """The place and cause of everything that `skip_damaged` left out."""
+        return self._files.damaged

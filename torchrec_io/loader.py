@@ -1,0 +1,184 @@
+"""`Loader`: a dataset with its epoch, its position and its way to the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from .arguments import whole_number
+from .datasets.base import Dataset
+from .errors import unknown_feature
+from .features import as_names
+from .plan.permute import key_of
+from .plan.plan import Position, Turns
+from .plan.state import Saved, from_state, to_state
+from .plan.steps import Share
+from .runtime.callers import unchanged
+from .runtime.device import Transfer
+from .runtime.iterator import Block, Items, Progress, from_start, read_blocks
+from .runtime.pipeline import Pipeline
+from .runtime.threads import map_ahead
+from .runtime.transport import for_sending
+
+
+class Loader:
+    """Iterates over a dataset epoch after epoch, and can save and restore its exact position.
+
+    A pass that reaches its end moves on to the next epoch. One that is abandoned after at most one item is a peek and
+    is forgotten. This is no DataLoader, so Accelerate and Lightning do not shard it again.
+
+    Args:
+        device: batches are built in pinned memory and copied there while the previous step runs.
+        num_workers: worker processes, for maps that hold the GIL. Without maps, 0 is fastest.
+        keep_on_cpu: keys that are not moved, such as the lengths that `pack_padded_sequence` takes.
+        multiprocessing_context: how workers start, as for DataLoader.
+
+    Example:
+        >>> loader = Loader(ds.shuffle().batch(32), device="cuda")  # doctest: +SKIP
+        >>> loader.load_state_dict(checkpoint["data"])  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        device: torch.device | str | int | None = None,
+        num_workers: int = 0,
+        *,
+        keep_on_cpu: Iterable[str] = (),
+        multiprocessing_context: Any = None,
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise TypeError(f"Loader takes a torchrec_io dataset, not {type(dataset).__name__}; use a DataLoader")
+        self.dataset = dataset
+        self.device = None if device is None else torch.device(device)
+        self.num_workers = whole_number(num_workers, "num_workers")
+        self._keep_on_cpu, self._context = as_names(keep_on_cpu), multiprocessing_context
+        self._next = Position(dataset._passes.epoch)
+        self._current = Progress()
+
+    @property
+    def sampler(self) -> Loader:
+        """Lightning looks here for `set_epoch`."""
+        return self
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass under way, or of the next one."""
+        return self._saved().position.epoch
+
+    def __len__(self) -> int:
+        """The items of a whole pass on this rank, also after a resume."""
+        return self.dataset._length(self._saved().position)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._settle()
+        transfer = None if self.device is None else Transfer(self.device, self._keep_on_cpu)
+        return Items(self._blocks(self._current, transfer), self._current, transfer.complete if transfer else None)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that of `epoch`. A position loaded for that epoch is kept."""
+        epoch = whole_number(epoch, "epoch")
+        self._settle()
+        if epoch != self._next.epoch or not self._next.world:
+            self._next = Position(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last item handed out, as JSON values. Rank 0's serves every rank."""
+        return to_state(self._saved(), self.dataset._pipeline.identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved position, on any number of workers and ranks."""
+        saved = from_state(state, self.dataset._pipeline.identity)
+        if saved.worker:
+            raise ValueError("this is the state of one DataLoader worker; load it into a StatefulDataLoader")
+        self._settle()
+        self._next = Position(saved.position.epoch + 1) if saved.finished else saved.position
+
+    def _saved(self) -> Saved:
+        position = self._current.position
+        if position is None:
+            self._take_over()
+            return Saved(self._next)
+        return Saved(Position(position.epoch + 1) if self._current.finished else position)
+
+    def _take_over(self) -> None:
+        """Honour `set_epoch` and `load_state_dict` on the dataset, which is where some users call them."""
+        epoch, position = self.dataset._passes.hand_over()
+        if position:
+            self._next = position
+        elif epoch is not None and (epoch != self._next.epoch or not self._next.world):
+            self._next = Position(epoch)
+
+    def _settle(self) -> None:
+        """End the pass under way, and work out where the next starts."""
+        start, position = self._current.start, self._current.position
+        if start is None or position is None:
+            return
+        # Lightning takes `len` items and never asks for another, so the end may not have been seen.
+        plan, share = self.dataset._pipeline.plan, self.dataset._share()
+        if self._current.finished or (position.taken and plan.is_at_end(position, share)):
+            self._next = Position(start.epoch + 1)
+        elif position.taken > 1:
+            # Other ranks may not have made this pass, so only the order within our own share moves on.
+            self._next = Position(start.epoch, start.turn + 1)
+        self._current = Progress()
+
+    def _blocks(self, progress: Progress, transfer: Transfer | None) -> Iterator[Block]:
+        # This runs at the first item, because Lightning calls `set_epoch` after `iter`.
+        if progress is not self._current or progress.start:
+            raise RuntimeError("a Loader makes one pass at a time, and another has begun since this iterator was made")
+        self._take_over()
+        pipeline, share = self.dataset._pipeline, self.dataset._share()
+        start = progress.start = from_start(self._next)
+        begin = transfer and self._checked(transfer)
+        if not self.num_workers:
+            options = {"allocate": transfer.allocate, "finish": begin} if transfer else {}
+            yield from read_blocks(pipeline, start, share, Turns(), **options)  # type: ignore[arg-type]
+            return
+        pipeline.plan.length(share, start)  # Built once here, so that forked workers inherit it.
+        workers = DataLoader(
+            _Feed(pipeline, start, share),
+            batch_size=None,
+            num_workers=self.num_workers,
+            collate_fn=unchanged,
+            multiprocessing_context=self._context,
+            generator=torch.Generator().manual_seed(key_of(start, share.rank, pipeline.settings.seed)),
+        )
+
+        def received(parcel: dict[str, Any]) -> Block:
+            position = Position(*parcel["position"])
+            return Block([begin(parcel["item"]) if begin else parcel["item"]], lambda _: position)
+
+        yield from map_ahead(received, workers, threads=1 if transfer else 0, ahead=2)
+
+    def _checked(self, transfer: Transfer) -> Any:
+        names = self._keep_on_cpu
+
+        def begin(item: Any) -> Any:
+            for name in names:
+                if isinstance(item, Mapping) and name not in item:
+                    raise unknown_feature(name, item)
+            return transfer.begin(item)
+
+        return begin
+
+
+class _Feed(IterableDataset[dict[str, Any]]):
+    """One pass, for workers. Each item travels with the position after it."""
+
+    def __init__(self, pipeline: Pipeline, start: Position, share: Share) -> None:
+        self._pipeline, self._start, self._share = pipeline, start, share
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        info, progress = get_worker_info(), Progress()
+        assert info
+        blocks = read_blocks(
+            self._pipeline, self._start, self._share, Turns(info.id, info.num_workers), info.num_workers
+        )
+        for item in Items(blocks, progress):
+            assert progress.position
+            yield for_sending({"item": item, "position": astuple(progress.position)})

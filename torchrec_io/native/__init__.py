@@ -1,0 +1,1 @@
+"""Compiled building blocks: the numba decorators and the primitives that kernels share."""

@@ -1,0 +1,92 @@
+"""CRC-32C inside kernels, so that checking a record needs no call from Python."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from .jit import U8, cpu_has, helper
+from .memory import load8, load64, primitive, shift_right
+
+_LANE = 256  # The instruction takes three cycles but starts every cycle, so four lanes of this size run side by side.
+
+
+def _tables() -> tuple[np.ndarray, np.ndarray]:
+    """The table that takes in one byte, and the four that move a CRC past a lane of zeros."""
+    table = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        table = (table >> 1) ^ (table & 1) * np.uint32(0x82F63B78)
+    skip = np.concatenate([np.arange(256, dtype=np.uint32) << shift for shift in (0, 8, 16, 24)])
+    for _ in range(_LANE):
+        skip = table[skip & 255] ^ (skip >> 8)
+    return table, skip
+
+
+_TABLE, _SKIP = _tables()
+
+
+def _instruction(name: str, state_bits: int, data_bits: int) -> Any:
+    state, data = ir.IntType(state_bits), ir.IntType(data_bits)
+
+    @primitive(types.int64, 2)
+    def step(context: Any, builder: Any, crc: Any, value: Any) -> Any:
+        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(state, [state, data]), name)
+        return builder.zext(builder.call(function, [builder.trunc(crc, state), builder.trunc(value, data)]), crc.type)
+
+    return step
+
+
+@helper
+def _byte_by_table(crc: int, byte: int) -> int:
+    return _TABLE[(crc ^ byte) & 255] ^ (crc >> 8)
+
+
+@helper
+def _word_by_table(crc: int, word: int) -> int:
+    for shift in range(0, 64, 8):
+        crc = _byte_by_table(crc, shift_right(word, shift))
+    return crc
+
+
+if cpu_has("crc32"):
+    _byte, _word = _instruction("llvm.x86.sse42.crc32.32.8", 32, 8), _instruction("llvm.x86.sse42.crc32.64.64", 64, 64)
+elif cpu_has("crc"):
+    _byte, _word = _instruction("llvm.aarch64.crc32cb", 32, 32), _instruction("llvm.aarch64.crc32cx", 32, 64)
+else:
+    _byte, _word = _byte_by_table, _word_by_table
+
+
+@helper
+def _skip_lane(crc: int) -> int:
+    low = _SKIP[crc & 255] ^ _SKIP[256 + (crc >> 8 & 255)]
+    return np.int64(low ^ _SKIP[512 + (crc >> 16 & 255)] ^ _SKIP[768 + (crc >> 24 & 255)])  # type: ignore[return-value]
+
+
+@helper
+def crc32c(buffer: U8, at: int, end: int) -> int:
+    crc = 0xFFFFFFFF
+    while end - at >= 4 * _LANE:
+        a = b = c = d = 0
+        for p in range(at, at + _LANE, 8):
+            a = _word(a, load64(buffer, p))
+            b = _word(b, load64(buffer, p + _LANE))
+            c = _word(c, load64(buffer, p + 2 * _LANE))
+            d = _word(d, load64(buffer, p + 3 * _LANE))
+        crc = _skip_lane(_skip_lane(_skip_lane(_skip_lane(crc) ^ a) ^ b) ^ c) ^ d
+        at += 4 * _LANE
+    while end - at >= 8:
+        crc = _word(crc, load64(buffer, at))
+        at += 8
+    while at < end:
+        crc = _byte(crc, load8(buffer, at))
+        at += 1
+    return crc ^ 0xFFFFFFFF
+
+
+@helper
+def crc32c_of_word(word: int) -> int:
+    return _word(0xFFFFFFFF, word) ^ 0xFFFFFFFF

@@ -1,0 +1,177 @@
+"""Unaligned loads, stores and copies on byte arrays, and bit tricks, for use in kernels.
+
+Offsets are in bytes and words are little-endian. With NUMBA_BOUNDSCHECK=1 every access is checked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+SLACK = 80
+"""Spare bytes that end every buffer given to a parser, so that a wide load at the last byte stays inside it."""
+
+_BYTE, _INT, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_BYTES = types.Array(types.uint8, 1, "C")
+
+
+def primitive(result: Any, arity: int) -> Callable[[Callable[..., Any]], Any]:
+    """Define an intrinsic from `emit(context, builder, *arguments)`. Integer arguments arrive as int64."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            arguments = [
+                context.make_array(kind)(context, builder, value) if isinstance(kind, types.Array) else value
+                for kind, value in zip(signature.args, values)
+            ]
+            return emit(context, builder, *arguments) or context.get_dummy_value()
+
+        def typed(*kinds: Any) -> Any:
+            return result(*(kind if isinstance(kind, types.Array) else types.int64 for kind in kinds)), generate
+
+        forms: dict[int, Any] = {
+            1: lambda context, a: typed(a),
+            2: lambda context, a, b: typed(a, b),
+            3: lambda context, a, b, c: typed(a, b, c),
+            5: lambda context, a, b, c, d, e: typed(a, b, c, d, e),
+        }
+        forms[arity].__name__ = emit.__name__
+        return intrinsic(forms[arity])
+
+    return define
+
+
+def _pointer(context: Any, builder: Any, array: Any, at: Any, size: Any, item: Any = _BYTE) -> Any:
+    if numba.config.BOUNDSCHECK:
+        limit = builder.add(builder.mul(array.nitems, array.itemsize), _WORD(1))
+        for value in (at, size, builder.add(at, size)):
+            cgutils.do_boundscheck(context, builder, value, limit)
+    return builder.bitcast(builder.gep(builder.bitcast(array.data, _BYTE.as_pointer()), [at]), item.as_pointer())
+
+
+def _loader(bits: int) -> Any:
+    @primitive(types.int64, 2)
+    def load(context: Any, builder: Any, array: Any, at: Any) -> Any:
+        value = builder.load(_pointer(context, builder, array, at, _WORD(bits // 8), ir.IntType(bits)), align=1)
+        return builder.zext(value, _WORD)
+
+    return load
+
+
+def _storer(bits: int) -> Any:
+    @primitive(types.void, 3)
+    def store(context: Any, builder: Any, array: Any, at: Any, value: Any) -> None:
+        item = ir.IntType(bits)
+        builder.store(builder.trunc(value, item), _pointer(context, builder, array, at, _WORD(bits // 8), item), 1)
+
+    return store
+
+
+load8, load16, load32, load64 = map(_loader, (8, 16, 32, 64))
+store8, store16, store32, store64 = map(_storer, (8, 16, 32, 64))
+
+
+@primitive(types.void, 5)
+def copy(context: Any, builder: Any, target: Any, to: Any, source: Any, at: Any, size: Any) -> None:
+    """copy(target, to, source, at, size)"""
+    pointers = _pointer(context, builder, target, to, size), _pointer(context, builder, source, at, size)
+    cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+@primitive(types.void, 3)
+def clear(context: Any, builder: Any, target: Any, at: Any, size: Any) -> None:
+    cgutils.memset(builder, _pointer(context, builder, target, at, size), size, 0)
+
+
+@primitive(types.int64, 2)
+def high_bits(context: Any, builder: Any, array: Any, at: Any) -> Any:
+    """A word whose bit i is the top bit of byte `at + i`, for 64 bytes."""
+    vector = ir.VectorType(_BYTE, 64)
+    block = builder.load(_pointer(context, builder, array, at, _WORD(64), vector), align=1)
+    return builder.bitcast(builder.icmp_signed("<", block, ir.Constant(vector, None)), _WORD)
+
+
+@primitive(types.int64, 3)
+def address(context: Any, builder: Any, array: Any, at: Any, size: Any) -> Any:
+    """The address of `size` bytes of an array, to pass to a C function."""
+    return builder.ptrtoint(_pointer(context, builder, array, at, size), _WORD)
+
+
+@primitive(_BYTES, 2)
+def bytes_at(context: Any, builder: Any, start: Any, size: Any) -> Any:
+    """A byte array over memory that the caller keeps alive."""
+    array = context.make_array(_BYTES)(context, builder)
+    data = builder.inttoptr(start, _BYTE.as_pointer())
+    context.populate_array(array, data=data, shape=[size], strides=[_WORD(1)], itemsize=_WORD(1), meminfo=None)
+    return array._getvalue()
+
+
+@primitive(types.void, 1)
+def prefetch(context: Any, builder: Any, start: Any) -> None:
+    """Ask for a cache line. Any address is safe."""
+    kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(start, _BYTE.as_pointer()), _INT(0), _INT(2), _INT(1)])
+
+
+@primitive(types.int64, 2)
+def shift_right(context: Any, builder: Any, word: Any, bits: Any) -> Any:
+    """A shift that brings in zeros."""
+    return builder.lshr(word, bits)
+
+
+@primitive(types.int64, 2)
+def multiply(context: Any, builder: Any, a: Any, b: Any) -> Any:
+    """A product that wraps around."""
+    return builder.mul(a, b)
+
+
+@primitive(types.int64, 1)
+def trailing_zeros(context: Any, builder: Any, word: Any) -> Any:
+    return builder.cttz(word, ir.IntType(1)(0))
+
+
+@primitive(types.int64, 1)
+def leading_zeros(context: Any, builder: Any, word: Any) -> Any:
+    return builder.ctlz(word, ir.IntType(1)(0))
+
+
+@primitive(types.int64, 1)
+def count_ones(context: Any, builder: Any, word: Any) -> Any:
+    return builder.ctpop(word)
+
+
+@primitive(types.int64, 1)
+def drop_lowest_one(context: Any, builder: Any, word: Any) -> Any:
+    return builder.and_(word, builder.sub(word, _WORD(1)))
+
+
+def c_function(name: str, arity: int, result: Any = types.int64) -> Any:
+    """A function of libc or the interpreter whose arguments are all integers or addresses."""
+    return types.ExternalFunction(name, result(*[types.int64] * arity))
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The bytes of an array; a view if it is contiguous."""
+    return array.ravel().view(np.uint8)
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def with_slack(*parts: Any) -> np.ndarray:
+    """The parts joined into a buffer that a parser may be given."""
+    return np.frombuffer(b"".join([*parts, bytes(SLACK)]), np.uint8)
+
+
+# glibc returns a freed block to the system unless it has seen a larger one freed, and then every batch pays to fault
+# its pages in again. Freeing one untouched block just under its 32 MiB ceiling makes it keep them.
+np.empty(31 << 20, np.uint8)

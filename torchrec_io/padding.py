@@ -1,0 +1,169 @@
+"""From columns to padded arrays, with their lengths, shapes and masks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from .columns import Column, offsets_of, ranges
+from .errors import RowError
+from .features import cast
+from .native.jit import I64, U8, I64Out, U8Out, gil_kernel, kernel
+from .native.memory import as_bytes, clear, copy
+
+Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+Padded: TypeAlias = dict[str, Any]
+"""The array under "", and what goes beside it under its suffix."""
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The options of `PadCollate`."""
+
+    pad_value: float | Mapping[str, float] = 0
+    side: Literal["right", "left"] = "right"
+    multiple_of: int = 1
+    pad_to: int | Mapping[str, int] | None = None
+    truncate: bool = False
+    masks: bool = False
+    layout: Literal["padded", "jagged"] = "padded"
+
+    def __post_init__(self) -> None:
+        if self.side not in ("right", "left"):
+            raise ValueError(f"side must be 'right' or 'left', not {self.side!r}")
+        if self.layout not in ("padded", "jagged"):
+            raise ValueError(f"layout must be 'padded' or 'jagged', not {self.layout!r}")
+        if self.multiple_of is None:
+            object.__setattr__(self, "multiple_of", 1)
+        sizes = (
+            self.pad_to.values() if isinstance(self.pad_to, Mapping) else [] if self.pad_to is None else [self.pad_to]
+        )
+        for size in (self.multiple_of, *sizes):
+            if not isinstance(size, int | np.integer) or size < 1:
+                raise ValueError(f"multiple_of and pad_to must be positive integers, not {size!r}")
+        if self.truncate and self.pad_to is None:
+            raise ValueError("truncate=True needs pad_to, the length to cut at")
+        if self.layout == "jagged" and self.masks:
+            raise ValueError("layout='jagged' has no padding to mask")
+
+    @property
+    def names(self) -> list[str]:
+        """The features that have options of their own."""
+        return [name for option in (self.pad_value, self.pad_to) if isinstance(option, Mapping) for name in option]
+
+    def value_for(self, name: str) -> float:
+        return self.pad_value.get(name, 0) if isinstance(self.pad_value, Mapping) else self.pad_value
+
+    def limit_for(self, name: str) -> int | None:
+        return self.pad_to.get(name) if isinstance(self.pad_to, Mapping) else self.pad_to
+
+    def width(self, name: str, longest: Any) -> Any:
+        """The padded length of a batch (or of several) whose longest row is this."""
+        limit = self.limit_for(name)
+        return -(-(longest if limit is None else longest * 0 + limit) // self.multiple_of) * self.multiple_of
+
+
+def pad(column: Column, name: str, options: Padding, allocate: Allocate = np.empty) -> Padded:
+    """Pad a column that has offsets. Raises `RowError` for a row over `pad_to`."""
+    lengths = np.empty(len(column), np.int64)
+    longest, limit = _lengths(column.offsets[0], lengths), options.limit_for(name)
+    if limit is not None and longest > limit:
+        if not options.truncate:
+            cause = f"has length {longest}, but pad_to is {limit}; raise it, filter by length or pass truncate=True"
+            raise RowError(lengths.argmax(), cause, name)
+        lengths = lengths.clip(max=limit)
+        kept, offsets = ranges(column.offsets[0][:-1], lengths)
+        inner = Column(column.values, column.offsets[1:]).take(kept)
+        column = Column(inner.values, (offsets, *inner.offsets))
+    if column.values.dtype == object:
+        return {"": column.rows(), "length": lengths}
+    if options.layout == "jagged":
+        levels = {"step_" * depth + "offsets": level for depth, level in enumerate(column.offsets)}
+        return {"": column.values, "length": lengths, **levels}
+
+    width, left, fill = options.width(name, longest), options.side == "left", _fill(options, name, column.values.dtype)
+    steps, beside = column.values, {}
+    if len(column.offsets) > 1:
+        inner_padding = Padding(pad_value=options.value_for(name))
+        step = pad(Column(column.values, column.offsets[1:]), name, inner_padding)
+        steps = step[""]
+        beside["step_length"] = _place(step["length"], column.offsets[0], width, left, None, np.empty)
+        shapes = step.get("shape", np.column_stack([step["length"], np.tile(steps.shape[2:], (len(steps), 1))]))
+        widest = _place(shapes.astype(np.int64), column.offsets[0], width, left, None, np.empty).max(axis=1, initial=0)
+        beside["shape"] = np.column_stack([lengths, widest])
+    if options.masks:
+        beside["mask"] = (np.arange(width)[::-1] if left else np.arange(width)) < lengths[:, None]
+    return {"": _place(steps, column.offsets[0], width, left, fill, allocate), "length": lengths, **beside}
+
+
+def pad_arrays(arrays: list[np.ndarray], axis: int, name: str, options: Padding, allocate: Allocate) -> Padded:
+    """Pad arrays that may differ in every axis. The options and the length apply to `axis`."""
+    for row, array in enumerate(arrays):
+        if array.ndim != arrays[0].ndim:
+            raise RowError(row, f"has shape {array.shape}, but the batch's first row has {arrays[0].shape}", name)
+    shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), -1)
+    if not shapes.shape[1]:
+        return {"": np.array(arrays), "length": np.ones(len(arrays), np.int64), "shape": shapes}
+    arrays = [np.moveaxis(array, axis, 0) for array in arrays] if axis else arrays
+    offsets, others = offsets_of(shapes[:, axis]), np.delete(shapes, axis, 1)
+    if (others == others[0]).all():
+        values = np.concatenate(arrays)
+    else:
+        dtype = np.result_type(*{array.dtype for array in arrays})
+        values = _filled((int(offsets[-1]), *others.max(axis=0).tolist()), dtype, _fill(options, name, dtype), np.empty)
+        for array, start in zip(arrays, offsets.tolist()):
+            values[(slice(start, start + len(array)), *map(slice, array.shape[1:]))] = array
+    padded = pad(Column(values, (offsets,)), name, options, allocate)
+    if axis and options.layout == "padded":
+        padded[""] = np.ascontiguousarray(np.moveaxis(padded[""], 1, axis + 1))
+    shapes[:, axis] = padded["length"]
+    return {**padded, "shape": shapes}
+
+
+def _fill(options: Padding, name: str, dtype: np.dtype) -> np.ndarray | None:
+    """The pad value in this dtype, or None if it is all zero bytes."""
+    value = options.value_for(name)
+    if value == 0:
+        return None
+    fill, changed = cast(np.array([value]), dtype)
+    if changed >= 0:
+        raise ValueError(f"pad_value {value!r} does not fit {name!r}, which is {dtype}; give one for each feature")
+    return fill
+
+
+def _filled(shape: tuple[int, ...], dtype: np.dtype, fill: Any, allocate: Allocate) -> np.ndarray:
+    out = allocate(shape, dtype)
+    out.fill(0 if fill is None else fill[0])
+    return out
+
+
+def _place(values: np.ndarray, offsets: np.ndarray, width: int, left: bool, fill: Any, allocate: Allocate) -> Any:
+    shape = (len(offsets) - 1, width, *values.shape[1:])
+    out = allocate(shape, values.dtype) if fill is None else _filled(shape, values.dtype, fill, allocate)
+    if out.size:
+        _copy_rows(
+            as_bytes(values), offsets, out.nbytes // (shape[0] * width), width, left, fill is None, as_bytes(out)
+        )
+    return out
+
+
+@gil_kernel
+def _lengths(offsets: I64, lengths: I64Out) -> int:
+    longest = 0
+    for row in range(len(lengths)):
+        lengths[row] = offsets[row + 1] - offsets[row]
+        longest = max(longest, lengths[row])
+    return longest
+
+
+@kernel
+def _copy_rows(values: U8, offsets: I64, step: int, width: int, left: bool, zero: bool, out: U8Out) -> None:
+    for row in range(len(offsets) - 1):
+        size = (offsets[row + 1] - offsets[row]) * step
+        start, spare = row * width * step, width * step - size
+        copy(out, start + spare * left, values, offsets[row] * step, size)
+        if zero:
+            clear(out, start if left else start + size, spare)

@@ -1,0 +1,160 @@
+"""The order of one lap over the data.
+
+A lap is dealt into lanes, one for each rank: position `p` is item `p // lanes` of lane `p % lanes`. A lane is a
+contiguous share of the data after a first shuffle that all ranks agree on, and is read in an order of its own. So
+ranks that disagree on the second key still never overlap, and the first `k` positions are all that `k / lanes` records
+on each rank have used up.
+
+Data larger than the window is shuffled in two levels: blocks (or files, if they must be inflated or fetched whole),
+and then the records within each window.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..columns import offsets_of, owner
+from ..lazy import lazy
+from .permute import key_of, permute, permute_blocks, permute_within
+
+DEFAULT_WINDOW = 1 << 30
+_BLOCKS_PER_WINDOW = 1024
+_MIN_BLOCKS_PER_LANE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The records and bytes of each file, and whether a file has to be read as a whole."""
+
+    counts: np.ndarray
+    sizes: np.ndarray
+    whole: bool = False
+
+    @lazy
+    def firsts(self) -> np.ndarray:
+        return offsets_of(self.counts)
+
+    @lazy
+    def count(self) -> int:
+        return int(self.firsts[-1])
+
+    @lazy
+    def size(self) -> int:
+        return int(self.sizes.sum())
+
+    @property
+    def record_size(self) -> float:
+        return max(self.size / max(self.count, 1), 1)
+
+    def with_counts(self, counts: np.ndarray) -> Layout:
+        """The same files with other numbers of records."""
+        return Layout(counts, self.sizes * (counts > 0), self.whole)
+
+
+class Draw(NamedTuple):
+    """Everything that chooses the order of one lap. `turn` counts passes since the epoch was set."""
+
+    seed: int
+    epoch: int
+    turn: int
+    lap: int
+    lanes: int
+
+    @property
+    def shared_key(self) -> int:
+        """For choices that decide which rank gets a record."""
+        return key_of("shared", self.seed, self.epoch, self.turn if self.lanes == 1 else 0, self.lap)
+
+    @property
+    def own_key(self) -> int:
+        """For choices within a rank's share."""
+        return key_of("own", self.seed, self.epoch, self.turn, self.lap)
+
+
+def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
+    """Each distinct label, with where it occurs."""
+    if len(labels) and (labels == labels[0]).all():
+        yield int(labels[0]), slice(None)
+    elif len(labels):
+        order = labels.argsort(kind="stable")
+        for where in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+            yield int(labels[where[0]]), where
+
+
+class Order:
+    def __init__(self, layout: Layout, shuffled: bool, window_bytes: int | None) -> None:
+        self.layout, self.shuffled = layout, shuffled
+        self.is_windowed = window_bytes is not None and layout.size > window_bytes
+        self.by_file = self.is_windowed and layout.whole
+        self._window_bytes = window_bytes or 1
+        self.window = max(int(self._window_bytes / layout.record_size) if self.is_windowed else layout.count, 1)
+
+    def ids(self, positions: np.ndarray, draw: Draw) -> np.ndarray:
+        """The record at each position of the lap."""
+        if draw.lanes == 1:
+            return self._lane(positions, 0, draw)
+        items, lanes = np.divmod(positions, draw.lanes)
+        out = np.empty(len(positions), np.int64)
+        for lane, where in groups(lanes):
+            out[where] = self._lane(items[where], lane, draw)
+        return out
+
+    def spread(self, positions: np.ndarray, seed: int) -> np.ndarray:
+        """A fixed permutation under which any window's worth of positions is cheap to read together."""
+        if not self.is_windowed:
+            return permute(positions, self.layout.count, key_of("spread", seed))
+        return self.ids(positions, Draw(seed, -1, 0, 0, 1))
+
+    def regions(self) -> np.ndarray:
+        """Bounds that cut the lap into equal parts no larger than the window."""
+        return _even_bounds(self.layout.count, self.window)
+
+    def _lane(self, items: np.ndarray, lane: int, draw: Draw) -> np.ndarray:
+        total = self.layout.count
+        each, extra = divmod(total, draw.lanes)
+        start, count = lane * each + min(lane, extra), each + (lane < extra)
+        if not self.shuffled:
+            return items + start
+        key = key_of(draw.own_key, lane)
+        if self.by_file:
+            return self._among_files(items, start, count, draw.shared_key, key)
+        block = max(1, min(self.window // _BLOCKS_PER_WINDOW, each // _MIN_BLOCKS_PER_LANE)) if self.is_windowed else 1
+        places = self._shuffle(items, count, block, key) + start
+        return places if draw.lanes == 1 else permute_blocks(places, total, block, draw.shared_key)
+
+    def _shuffle(self, items: np.ndarray, count: int, block: int, key: int) -> np.ndarray:
+        places = permute_within(items, _even_bounds(count, self.window), key)
+        return places if count <= self.window else permute_blocks(places, count, block, key_of(key))
+
+    def _among_files(self, items: np.ndarray, start: int, count: int, shared_key: int, key: int) -> np.ndarray:
+        """Take the lane's share of the permuted files, and shuffle within groups of them that fill a window."""
+        layout = self.layout
+        files = permute(np.arange(len(layout.counts)), len(layout.counts), shared_key)
+        edges = offsets_of(layout.counts[files])
+        clipped = edges.clip(start, start + count)
+        own = np.flatnonzero(np.diff(clipped))
+        own = own[permute(np.arange(len(own)), len(own), key)]
+        firsts = layout.firsts[files[own]] + clipped[own] - edges[own]
+        pieces = offsets_of(np.diff(clipped)[own])
+        windows = offsets_of(layout.sizes[files[own]])[:-1] // self._window_bytes
+        bounds = pieces[np.flatnonzero(np.diff(windows, prepend=-1, append=-1))]
+        places = np.empty(len(items), np.int64)
+        for group, where in groups(owner(bounds, items)):
+            first, size = int(bounds[group]), int(bounds[group + 1] - bounds[group])
+            inside, group_key = items[where] - first, key_of(key, group)
+            if size <= 2 * self.window:
+                places[where] = first + permute(inside, size, group_key)
+            else:
+                block = max(1, self.window // _BLOCKS_PER_WINDOW)
+                places[where] = first + self._shuffle(inside, size, block, group_key)
+        piece = owner(pieces, places)
+        return firsts[piece] + places - pieces[piece]
+
+
+def _even_bounds(count: int, most: int) -> np.ndarray:
+    parts = max(-(-count // most), 1)
+    return np.minimum(np.arange(parts + 1, dtype=np.int64) * -(-count // parts), count)

@@ -1,0 +1,73 @@
+"""Random permutations as functions: any position maps to its place without a table of the others."""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+
+from ..native.jit import I64, I64Out, helper, kernel
+from ..native.memory import leading_zeros, multiply, shift_right
+from ..native.search import find_cell
+
+
+def key_of(*parts: object) -> int:
+    """A 62-bit key. Hashing keeps nearby seeds and epochs unrelated."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 2
+
+
+def permute(positions: np.ndarray, count: int, key: int) -> np.ndarray:
+    """Where a permutation of `range(count)` sends each position."""
+    return permute_within(positions, np.array([0, count], np.int64), key)
+
+
+def permute_within(positions: np.ndarray, bounds: np.ndarray, key: int) -> np.ndarray:
+    """Like `permute`, but a position stays between the two `bounds` that hold it."""
+    out = np.empty(len(positions), np.int64)
+    if not _permute(np.ascontiguousarray(positions, np.int64), bounds, key, out):
+        raise IndexError(f"a position is outside {bounds[0]} to {bounds[-1]}")
+    return out
+
+
+def permute_blocks(positions: np.ndarray, count: int, block: int, key: int) -> np.ndarray:
+    """A permutation that keeps runs of `block` together. A rotation moves their edges from one key to the next."""
+    if block == 1:
+        return permute(positions, count, key)
+    whole = count // block
+    blocks, within = np.divmod(positions, block)
+    moved = permute_within(blocks, np.array([0, whole, whole + 1], np.int64), key)
+    return (moved * block + within + key % count) % count
+
+
+@helper
+def _scramble(value: int) -> int:
+    value = multiply(value ^ shift_right(value, 31), 0x5851F42D4C957F2D)
+    return shift_right(multiply(value ^ shift_right(value, 29), 0x2545F4914F6CDD1D), 32)
+
+
+@kernel
+def _permute(positions: I64, bounds: I64, key: int, out: I64Out) -> bool:
+    """A Feistel network over the next power of two, applied again until the result is in range."""
+    first = count = cell_key = low_bits = low_mask = high_mask = 0
+    for i in range(len(positions)):
+        value = positions[i]
+        if not first <= value < first + count:
+            if not bounds[0] <= value < bounds[-1]:
+                return False
+            cell = find_cell(bounds, value)
+            first, count = bounds[cell], bounds[cell + 1] - bounds[cell]
+            cell_key = key ^ multiply(cell, 0x369DEA0F31A53F85)
+            bits = max(64 - leading_zeros(count - 1), 6)  # Fewer bits would reach too few of the permutations.
+            low_bits = bits >> 1
+            low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
+        value -= first
+        while count > 1:
+            high, low = value >> low_bits, value & low_mask
+            for turn in range(2):
+                high ^= _scramble(cell_key ^ low ^ (2 * turn) << 40) & high_mask
+                low ^= _scramble(cell_key ^ high ^ (2 * turn + 1) << 40) & low_mask
+            value = high << low_bits | low
+            if value < count:
+                break
+        out[i] = first + value
+    return True

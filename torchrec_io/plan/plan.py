@@ -1,0 +1,251 @@
+"""A dataset's settings, a position in a pass, and the plan that leads from them to records."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from .buckets import Buckets, TokenBudget, sort_into_buckets
+from .mixing import Mix, Mixture
+from .order import DEFAULT_WINDOW, Draw, Layout, Order, groups
+from .packing import Packing, Pieces, Rows, lay_out_rows
+from .steps import FixedSteps, ListedSteps, Share, Steps
+
+_PLANNED_AT_ONCE = 1 << 15
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that decides which records make up which step.
+
+    Attributes:
+        spanning: batches run on from one lap into the next, as when `repeat` comes before `batch`.
+    """
+
+    shuffled: bool = False
+    seed: int = 0
+    window_bytes: int | None = DEFAULT_WINDOW
+    mix: Mix | None = None
+    packing: Packing | None = None
+    batch_size: int | None = None
+    drop_last: bool = False
+    budget: TokenBudget | None = None
+    laps: int | None = 1
+    spanning: bool = False
+
+
+@dataclass(frozen=True)
+class Position:
+    """A point in a pass, the same on every rank.
+
+    Attributes:
+        turn: passes begun since the epoch was set.
+        lap: which time round the data this is, under `repeat`.
+        lanes: the world size that this lap was dealt for; 0 before any step is taken.
+        world: the world size that `step` is counted in.
+        origin: items of the lap used up under earlier world sizes.
+        taken: steps since the iterator began, which is what workers take turns over.
+    """
+
+    epoch: int = 0
+    turn: int = 0
+    lap: int = 0
+    lanes: int = 0
+    world: int = 0
+    origin: int = 0
+    step: int = 0
+    taken: int = 0
+
+
+class Work(NamedTuple):
+    """Some steps of one rank. `bounds` cuts `ids` (or the rows of `pieces`) into steps.
+
+    `seeds` has one number for each id, which differs from place to place and from pass to pass.
+    """
+
+    start: Position
+    steps: np.ndarray
+    ids: np.ndarray
+    seeds: np.ndarray
+    bounds: np.ndarray
+    pieces: Pieces | None
+
+    def after(self, i: int) -> Position:
+        """The position once step i of these is done."""
+        step = int(self.steps[i]) + 1
+        return replace(self.start, step=step, taken=self.start.taken + step - self.start.step)
+
+    def part(self, first: int, stop: int) -> Work:
+        bounds, pieces = self.bounds[first : stop + 1], self.pieces
+        a, b = bounds[0], bounds[-1]
+        if pieces is not None:
+            rows = pieces.rows[a : b + 1]
+            a, b = rows[0], rows[-1]
+            pieces = Pieces(pieces.starts[a:b], pieces.lengths[a:b], pieces.totals[a:b], rows - a)
+        return Work(self.start, self.steps[first:stop], self.ids[a:b], self.seeds[a:b], bounds - bounds[0], pieces)
+
+
+class Facts(Protocol):
+    """What a plan asks about the data."""
+
+    def layouts(self) -> Sequence[Layout]:
+        """The layout of the data, or of each part of a mix."""
+
+    def lengths(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """The length of a feature in these records, as it will count in a batch or a row."""
+
+    def remember(self, key: Any, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
+        """The result of `compute`, which need not run again."""
+
+
+class Turns(NamedTuple):
+    """Workers take `run` steps each in turn, which is the DataLoader's own rotation."""
+
+    worker: int = 0
+    workers: int = 1
+    run: int = 1
+
+
+class Plan:
+    def __init__(self, settings: Settings, facts: Facts) -> None:
+        self.settings, self._facts = settings, facts
+        layouts = facts.layouts()
+        self._mixture = settings.mix and Mixture(settings.mix, layouts, settings.seed, settings.window_bytes)
+        layout = self._mixture.layout if self._mixture else layouts[0]
+        self.order = Order(layout, settings.shuffled, settings.window_bytes)
+        self._by_length = bool(settings.budget or settings.packing)
+        self._spanning = settings.spanning and not self._by_length
+        self._template: tuple[Any, Any] = (None, None)
+
+    def length(self, share: Share, start: Position) -> int | None:
+        """The steps of a whole pass on one rank, or None if it has no end."""
+        laps = 1 if self._spanning else self.settings.laps
+        if laps is None:
+            return None
+        fresh = Position(start.epoch, start.turn, lanes=share.world, world=share.world)
+        if self._mixture and self._by_length:
+            return sum(self.steps(replace(fresh, lap=lap), share).count or 0 for lap in range(laps))
+        count = self.steps(fresh, share).count
+        return None if count is None else count * laps
+
+    def rebase(self, at: Position, share: Share) -> Position:
+        """The same point of the pass, counted for this world size."""
+        if at.world == share.world:
+            return at
+        if not at.step and not at.origin:
+            return replace(at, lanes=share.world, world=share.world)
+        origin, lanes = self.steps(at, Share(0, at.world, share.tail)).used(at.step), at.lanes
+        if self._spanning and origin // self.order.layout.count > at.origin // self.order.layout.count:
+            lanes = at.world
+        return replace(at, lanes=lanes, world=share.world, origin=origin, step=0)
+
+    def is_at_end(self, at: Position, share: Share) -> bool:
+        if not self._spanning and at.lap + 1 != self.settings.laps:
+            return False
+        count = self.steps(at, share).count
+        return count is not None and at.step >= count
+
+    def steps(self, at: Position, share: Share) -> Steps:
+        settings, draw = self.settings, self._draw(at)
+        if settings.budget:
+            return ListedSteps(*self._buckets(draw).batches(draw), at.origin, share, settings.budget.rows_multiple_of)
+        total: int | None = int(self._rows(draw).region_counts.sum()) if settings.packing else self.order.layout.count
+        if self._spanning and total:
+            total = None if settings.laps is None else total * settings.laps
+        return FixedSteps(total, at.origin, share, settings.batch_size or 1, settings.drop_last)
+
+    def walk(self, at: Position, share: Share, turns: Turns) -> Iterator[Work]:
+        """One worker's steps from `at` to the end of the pass, many at a time."""
+        at = self.rebase(at, share)
+        laps = 1 if self._spanning else self.settings.laps
+        while laps is None or at.lap < laps:
+            steps = self.steps(at, share)
+            if steps.count == 0 and not at.origin:
+                return
+            per_step = len(steps.take(np.zeros(1, np.int64))[0]) if steps.count != 0 else 1
+            stride = max(min(_PLANNED_AT_ONCE, 64 * self.order.layout.count) // per_step, 1) * turns.workers
+            for first in itertools.count(at.step, stride):
+                if steps.count is not None and first >= steps.count:
+                    break
+                numbers = np.arange(first, first + stride if steps.count is None else min(first + stride, steps.count))
+                numbers = numbers[(at.taken + numbers - at.step) // turns.run % turns.workers == turns.worker]
+                if len(numbers):
+                    yield self.work(at, steps, numbers)
+            taken = at.taken + max((steps.count or 0) - at.step, 0)
+            at = replace(at, lap=at.lap + 1, lanes=share.world, origin=0, step=0, taken=taken)
+
+    def work(self, at: Position, steps: Steps, numbers: np.ndarray) -> Work:
+        items, bounds = steps.take(numbers)
+        settings, draw = self.settings, self._draw(at)
+        if self._spanning:
+            ids, seeds = np.empty((2, len(items)), np.int64)
+            laps, positions = np.divmod(items, self.order.layout.count)
+            for lap, where in groups(laps):
+                draw = draw._replace(
+                    lap=lap, lanes=at.lanes if lap == at.origin // self.order.layout.count else at.world
+                )
+                slots = self.order.ids(positions[where], draw)
+                ids[where], seeds[where] = self._records(slots, draw), slots + draw.own_key
+            return Work(at, numbers, ids, seeds, bounds, None)
+        if settings.packing:
+            rows = self._rows(draw)
+            counts = rows.region_counts
+            order = Order(Layout(counts, np.full(len(counts), counts.max()), True), settings.shuffled, counts.max())
+            slots, starts, edges = rows.pieces(order.ids(items, draw), draw.shared_key if settings.shuffled else None)
+            ids = self._records(slots, draw)
+            totals = self._facts.lengths(settings.packing.names[0], ids)
+            pieces = Pieces(starts, np.minimum(totals - starts, settings.packing.size), totals, edges)
+            return Work(at, numbers, ids, slots + draw.own_key, bounds, pieces)
+        slots = self._buckets(draw).members(items, draw) if settings.budget else self.order.ids(items, draw)
+        return Work(at, numbers, self._records(slots, draw), slots + draw.own_key, bounds, None)
+
+    def _draw(self, at: Position) -> Draw:
+        return Draw(self.settings.seed, at.epoch, at.turn, at.lap, at.lanes)
+
+    def _records(self, slots: np.ndarray, draw: Draw) -> np.ndarray:
+        if not self._mixture:
+            return slots
+        # Which records are drawn decides the count of steps here, so it must not depend on a rank's own turn.
+        return self._mixture.records(slots, draw._replace(turn=0) if self._by_length and draw.lanes > 1 else draw)
+
+    def _regions(self) -> Iterator[np.ndarray]:
+        """The slots in parts that can each be read together."""
+        for first, stop in itertools.pairwise(self.order.regions().tolist()):
+            slots = np.arange(first, stop)
+            scattered = self.settings.shuffled and self.order.is_windowed
+            yield np.sort(self.order.spread(slots, self.settings.seed)) if scattered else slots
+
+    def _templated(self, draw: Draw, compute: Callable[[], Any], wrap: Callable[[Any], Any]) -> Any:
+        """The buckets or rows of a lap. They are the same for every lap unless a mix draws its records."""
+        key = (draw.shared_key, draw.lanes == 1) if self._mixture else "fixed"
+        known, template = self._template
+        if known != key:
+            template = wrap(compute() if self._mixture else self._facts.remember("template", compute))
+            self._template = key, template
+        return template
+
+    def _buckets(self, draw: Draw) -> Buckets:
+        budget = self.settings.budget
+        assert budget
+
+        def lengths(name: str, slots: np.ndarray) -> np.ndarray:
+            return self._facts.lengths(name, self._records(slots, draw))
+
+        return self._templated(
+            draw,
+            lambda: sort_into_buckets(self._regions(), lengths, budget),
+            lambda arrays: Buckets(arrays, budget.rows_multiple_of, self.settings.shuffled),
+        )
+
+    def _rows(self, draw: Draw) -> Rows:
+        packing = self.settings.packing
+        assert packing
+
+        def lengths(slots: np.ndarray) -> np.ndarray:
+            return self._facts.lengths(packing.names[0], self._records(slots, draw))
+
+        return self._templated(draw, lambda: lay_out_rows(self._regions(), lengths, packing.size), Rows)

@@ -1,0 +1,57 @@
+"""Saved positions. The format is stored by users, so it changes only with a new version and a migration."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any, NamedTuple
+
+from .plan import Position
+
+VERSION = 1
+
+
+class Saved(NamedTuple):
+    """A position; `finished` if the pass was seen to end, and the (id, count) of the worker whose position it is."""
+
+    position: Position
+    finished: bool = False
+    worker: tuple[int, int] | None = None
+
+
+def to_state(saved: Saved, identity: Mapping[str, Any]) -> dict[str, Any]:
+    """`identity` is all that must be the same for the position to mean the same records."""
+    return {
+        "version": VERSION,
+        **asdict(saved.position),
+        "finished": saved.finished,
+        "worker": list(saved.worker) if saved.worker else None,
+        "dataset": dict(identity),
+    }
+
+
+def from_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Saved:
+    names = [field.name for field in fields(Position)]
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ValueError("this is not a state from torchrec_io's state_dict()")
+    if state["version"] != VERSION:
+        raise ValueError(f"the state has version {state['version']!r}, and this release reads version {VERSION}")
+    broken = [name for name in names if type(state.get(name)) is not int or state[name] < 0]
+    broken += [
+        name for name, kind in (("dataset", Mapping), ("finished", bool)) if not isinstance(state.get(name), kind)
+    ]
+    if not broken and (state["step"] or state["origin"]) and not (state["lanes"] and state["world"]):
+        broken = ["lanes", "world"]
+    if broken:
+        raise ValueError(f"the state is damaged: {', '.join(broken)} is missing or invalid")
+    now, then = json.loads(json.dumps(identity)), json.loads(json.dumps(dict(state["dataset"])))
+    differences = [
+        f"{name} was {then.get(name)!r} and is now {now.get(name)!r}"
+        for name in {**now, **then}
+        if now.get(name) != then.get(name)
+    ]
+    if differences:
+        raise ValueError(f"the state was saved from other data or settings: {'; '.join(differences)}")
+    worker = state.get("worker")
+    return Saved(Position(*(state[name] for name in names)), state["finished"], tuple(worker) if worker else None)

@@ -1,0 +1,1 @@
+"""Running a plan: ranks, pass counting, threads, worker transport and devices."""

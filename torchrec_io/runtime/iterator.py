@@ -1,0 +1,160 @@
+"""The iterator that datasets and `Loader` share: plan, read ahead, and keep the position."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..padding import Allocate
+from ..plan.plan import Position, Turns, Work
+from ..plan.steps import Share
+from .pipeline import Pipeline
+from .threads import default_threads, map_ahead
+
+_TASK_SECONDS = 0.0015  # Long enough to make the cost of handing a task to a thread small.
+_TASK_BYTES = 8 << 20
+_TASK_RECORDS = 1 << 15
+_AHEAD_BYTES = 512 << 20
+
+
+class Block(NamedTuple):
+    """Items, a way to tell the position after each, and the error that follows them if there is one."""
+
+    items: list[Any]
+    after: Callable[[int], Position]
+    error: Exception | None = None
+
+
+class Progress:
+    """How far an iterator has come. It outlives the iterator without keeping it alive."""
+
+    def __init__(self) -> None:
+        self.start: Position | None = None
+        self.after: Callable[[int], Position] | None = None
+        self.index = 0
+        self.finished = False
+
+    @property
+    def position(self) -> Position | None:
+        return self.after(self.index - 1) if self.after else self.start
+
+
+class Items(Iterator[Any]):
+    """The items of some blocks. Once it has failed it keeps failing, so that no loop takes a failure for the end."""
+
+    def __init__(
+        self, blocks: Iterator[Block], progress: Progress, deliver: Callable[[Any], Any] | None = None
+    ) -> None:
+        self._blocks, self._progress, self._deliver = blocks, progress, deliver
+        self._items: list[Any] = []
+        self._index = 0
+        self._error: BaseException | None = None
+
+    def __next__(self) -> Any:
+        index = self._index
+        if index == len(self._items):
+            self._advance()
+            index = 0
+        item, self._items[index] = self._items[index], None
+        self._index = self._progress.index = index + 1
+        return self._deliver(item) if self._deliver else item
+
+    def _advance(self) -> None:
+        try:
+            while self._error is None:
+                block = next(self._blocks, None)
+                if block is None:
+                    break
+                self._error = block.error
+                if block.items:
+                    self._items, self._progress.after = block.items, block.after
+                    return
+        except BaseException as error:
+            self._error = error if isinstance(error, Exception) else RuntimeError("the iterator was interrupted")
+            raise
+        finally:
+            if self._error is not None:
+                self._blocks = iter(())
+        if self._error is not None:
+            raise self._error
+        self._progress.finished = True
+        raise StopIteration
+
+
+def read_blocks(
+    pipeline: Pipeline,
+    start: Position,
+    share: Share,
+    turns: Turns,
+    workers: int = 0,
+    allocate: Allocate = np.empty,
+    finish: Callable[[Any], Any] | None = None,
+) -> Generator[Block, None, None]:
+    """One worker's part of a pass. `finish` runs on each item in the thread that made it."""
+    plan, source = pipeline.plan, pipeline.source
+    if not source.has_maps:
+        _ = source.features  # Settled before threads would each work it out.
+    if not pipeline.settings.shuffled and turns.worker == 0:
+        _warn_of_repeats(plan.steps(plan.rebase(start, share), share).repeated, share)
+    record_size = source.layout.record_size
+    most = min(_TASK_BYTES / record_size, _TASK_RECORDS)
+    least = 1 if pipeline.has_maps else min(most / 8, 256)
+    wanted = least  # Records for the next task; it follows how long the last one took.
+
+    def tasks() -> Iterator[Work]:
+        for work in plan.walk(start, share, turns):
+            source.prefetch(work.ids)
+            first, per_step = 0, len(work.ids) / len(work.steps)
+            while first < len(work.steps):
+                stop = min(first + max(round(wanted / per_step), 1), len(work.steps))
+                yield work.part(first, stop)
+                first = stop
+
+    def make(work: Work) -> list[Any]:
+        items = pipeline.make(work, allocate)
+        return [finish(item) for item in items] if finish else items
+
+    def run(work: Work) -> Block:
+        nonlocal wanted
+        began, items = time.thread_time(), []
+        try:
+            items = make(work)
+        except Exception as error:
+            # Deliver the steps before the fault, so that it shows at the same step however they were grouped.
+            for step in range(len(work.steps) - 1):
+                try:
+                    items += make(work.part(step, step + 1))
+                except Exception as own_error:
+                    return Block(items, work.after, own_error)
+            return Block(items, work.after, error)
+        pace = _TASK_SECONDS / max(time.thread_time() - began, 1e-6)
+        wanted = max(least, min(most, len(work.ids) * min(pace, 4)))
+        return Block(items, work.after)
+
+    queue = tasks()
+    for work in itertools.islice(queue, 1):  # A peek, or a pass of one step, needs no threads.
+        yield run(work)
+        threads = default_threads(workers, pipeline.has_maps) if pipeline.threads is None else pipeline.threads
+        ahead = int(max(1, min(2 * threads, _AHEAD_BYTES / (len(work.ids) * record_size))))
+        yield from map_ahead(run, queue, threads, ahead)
+
+
+def from_start(position: Position) -> Position:
+    """The position as the start of a new iterator, whose first step goes to worker 0."""
+    return replace(position, taken=0)
+
+
+def _warn_of_repeats(repeated: int, share: Share) -> None:
+    if repeated:
+        warnings.warn(
+            f"to keep {share.world} ranks in step, this pass repeats {repeated} record(s), which would bias an "
+            "evaluation. Use .batch(size), which evens the ranks out without repeats where it can, or "
+            ".shard(tail='drop') or .shard(tail='uneven').",
+            stacklevel=5,
+        )

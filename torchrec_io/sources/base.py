@@ -1,0 +1,156 @@
+"""The protocol that every format and every record-level transformation implements."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..columns import WHOLE, Columns
+from ..errors import Place, SchemaError, unknown_feature
+from ..features import Feature
+from ..lazy import lazy, without_lazy
+from ..plan.order import Layout
+from ..progress import progress_bar
+from ..storage.scratch import Memo
+
+Names = Sequence[str] | None
+
+_BLOCK_BYTES = 4 << 20
+_BLOCK_RECORDS = 8192
+
+
+class Source(ABC):
+    """Records by number. A source is immutable, picklable and thread-safe, and opens nothing until it is asked."""
+
+    def __init__(self, *parents: Source) -> None:
+        self.parents = parents
+        self.memo = Memo()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_lazy(self)
+
+    def __len__(self) -> int:
+        return self.layout.count
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    @abstractmethod
+    def features(self) -> dict[str, Feature]:
+        """The schema, in the order that records have their keys."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout:
+        """The records and bytes of each file."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Tells these records from others, and is the same for a copy of the data."""
+
+    @abstractmethod
+    def read(self, ids: np.ndarray, names: Names = None) -> Columns:
+        """These features (or all) of these records, in this order. The columns share memory with no other read."""
+
+    @abstractmethod
+    def place(self, record: int) -> Place | None:
+        """Where a record is stored, for an error message."""
+
+    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+        """`read`, with a seed for each record in case a map wants random numbers."""
+        return self.read(ids, names)
+
+    def prefetch(self, ids: np.ndarray) -> None:  # noqa: B027
+        """A hint that records near these will be read soon. It must not wait."""
+
+    def preview(self, count: int) -> Source:
+        """A source that starts with the same `count` records, and is quick to open if this one is not."""
+        return self
+
+    @lazy
+    def has_maps(self) -> bool:
+        """Whether reading runs users' code."""
+        return any(parent.has_maps for parent in self.parents)
+
+    def lengths(self, name: str) -> np.ndarray:
+        """The size of the first axis that varies of a feature in every record."""
+        return self.memo.get(("lengths", name), lambda: {"lengths": self.scan_lengths(name)})["lengths"]
+
+    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
+        self.check_names([name])
+        for ids in self.blocks(f"Measuring {name!r}"):
+            columns = self.read(ids, [name])
+            if WHOLE in columns:
+                raise SchemaError("lengths need a map that returns dicts with the same keys", feature=name)
+            column = columns[name]
+            shape: Any = () if column.loose else self.features[name].shape
+            if not isinstance(shape, str) and None in shape and shape[0] is not None:
+                yield np.array([array.shape[shape.index(None)] for array in column.values], np.int64)
+                continue
+            try:
+                yield column.lengths()
+            except TypeError:
+                raise SchemaError("is a scalar, so it has no length", feature=name) from None
+
+    def blocks(self, title: str) -> Iterator[np.ndarray]:
+        """Every record number in order, as many at a time as are good to read together, under a progress bar."""
+        size = int(min(max(_BLOCK_BYTES / self.layout.record_size, 1), _BLOCK_RECORDS))
+        with progress_bar(title, len(self), " records") as progress:
+            for start in range(0, len(self), size):
+                ids = np.arange(start, min(start + size, len(self)))
+                yield ids
+                progress.update(len(ids))
+
+    def check_names(self, names: Sequence[str]) -> None:
+        for name in names:
+            if len(self) and name not in self.features:
+                raise unknown_feature(name, self.features)
+
+
+class Derived(Source):
+    """A source over another. By default it has the same records, and a subclass overrides what differs."""
+
+    @property
+    def parent(self) -> Source:
+        return self.parents[0]
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        return self.parent.features
+
+    @property
+    def layout(self) -> Layout:
+        return self.parent.layout
+
+    @property
+    def fingerprint(self) -> str:
+        return self.parent.fingerprint
+
+    def parent_ids(self, ids: np.ndarray) -> np.ndarray:
+        return ids
+
+    def read(self, ids: np.ndarray, names: Names = None) -> Columns:
+        return self.draw(ids, names, ids)
+
+    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+        return self.parent.draw(self.parent_ids(ids), names, seeds)
+
+    def place(self, record: int) -> Place | None:
+        return self.parent.place(int(self.parent_ids(np.array([record]))[0]))
+
+    def prefetch(self, ids: np.ndarray) -> None:
+        self.parent.prefetch(self.parent_ids(ids))
+
+
+def digest(*parts: Any) -> str:
+    """A fingerprint made of others, of settings and of arrays."""
+    found = hashlib.sha256()
+    for part in parts:
+        found.update(part.data if isinstance(part, np.ndarray) else repr(part).encode())
+    return found.hexdigest()[:16]

@@ -1,0 +1,126 @@
+"""Sources made of several: side by side, or one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ..columns import WHOLE, Column, Columns, concatenate, from_records, objects, offsets_of, owner, to_records
+from ..conform import conform
+from ..errors import Place, SchemaError
+from ..features import Feature, unify
+from ..lazy import lazy
+from ..plan.order import Layout, groups
+from .base import Derived, Names, digest
+from .transforms import named
+
+
+class Zipped(Derived):
+    @lazy
+    def layout(self) -> Layout:
+        counts = [len(part) for part in self.parents]
+        if len(set(counts)) > 1:
+            raise ValueError(f"zip needs datasets with equal numbers of records, but they have {counts}")
+        lead = max((part.layout for part in self.parents), key=lambda layout: (layout.whole, layout.size))
+        total = sum(part.layout.size for part in self.parents)
+        return Layout(lead.counts, (lead.sizes * (total / max(lead.size, 1))).astype(np.int64), lead.whole)
+
+    @lazy
+    def features(self) -> dict[str, Feature]:
+        features: dict[str, Feature] = {}
+        for part in self.parents:
+            for name in part.features.keys() & features.keys():
+                cause = f"two datasets of the zip have this feature; use .rename({{{name!r}: ...}}) on one"
+                raise SchemaError(cause, feature=name)
+            features.update(part.features)
+        return features
+
+    @property
+    def fingerprint(self) -> str:
+        return digest("zip", *(part.fingerprint for part in self.parents))
+
+    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+        wanted, columns = list(self.features if names is None else names), {}
+        for number, part in enumerate(self.parents):
+            own = None if names is None else [name for name in wanted if name in part.features]
+            if own != []:
+                columns.update(named(part.draw(ids, own, seeds ^ number << 56), "zip"))
+        return columns
+
+    def prefetch(self, ids: np.ndarray) -> None:
+        for part in self.parents:
+            part.prefetch(ids)
+
+    def lengths(self, name: str) -> np.ndarray:
+        self.check_names([name])
+        return next((part for part in self.parents if name in part.features), self.parent).lengths(name)
+
+
+class Concatenated(Derived):
+    @lazy
+    def _firsts(self) -> np.ndarray:
+        return offsets_of([len(part) for part in self.parents])
+
+    @lazy
+    def layout(self) -> Layout:
+        counts, sizes, whole = zip(*((p.layout.counts, p.layout.sizes, p.layout.whole) for p in self.parents))
+        return Layout(np.concatenate(counts), np.concatenate(sizes), any(whole))
+
+    @lazy
+    def features(self) -> dict[str, Feature]:
+        parts = [(number, part) for number, part in enumerate(self.parents) if len(part)] or [(0, self.parent)]
+        features = dict(parts[0][1].features)
+        for number, part in parts[1:]:
+            for name in {**features, **part.features}:
+                ours, theirs = features.get(name), part.features.get(name)
+                both = ours and theirs and (unify(ours, theirs) or (ours if self.has_maps else None))
+                if not both:
+                    cause = f"dataset {number} has {theirs or 'nothing'} where those before it have {ours or 'nothing'}"
+                    raise SchemaError(f"{cause}; give them the same `features`", feature=name)
+                features[name] = both
+        return features
+
+    @property
+    def fingerprint(self) -> str:
+        return digest("concat", *(part.fingerprint for part in self.parents))
+
+    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+        features, found, places = self.features, [], []
+        for number, where in groups(owner(self._firsts, ids)):
+            part = self.parents[number]
+            columns = part.draw(ids[where] - self._firsts[number], names, seeds[where])
+            if self.has_maps:
+                columns = from_records(to_records(columns))
+            else:
+                columns = {name: _widened(c, part.features[name], features[name], name) for name, c in columns.items()}
+            found.append(columns)
+            places.append(np.arange(len(ids))[where])
+        if any(columns.keys() != found[0].keys() for columns in found):
+            found = [{WHOLE: concatenate([Column(objects(to_records(c)), loose=True) for c in found])}]
+        back = np.concatenate(places).argsort()
+        order = [name for name in features if name in found[0]] if found[0].keys() <= features.keys() else found[0]
+        return {name: concatenate([columns[name] for columns in found]).take(back) for name in order}
+
+    def place(self, record: int) -> Place | None:
+        number = owner(self._firsts, record)
+        return self.parents[number].place(int(record - self._firsts[number]))
+
+    def prefetch(self, ids: np.ndarray) -> None:
+        for number, where in groups(owner(self._firsts, ids)):
+            self.parents[number].prefetch(ids[where] - self._firsts[number])
+
+    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
+        if any(len(part) and name in part.features and part.features[name].shape == () for part in self.parents):
+            return super().scan_lengths(name)
+        return (part.lengths(name) for part in self.parents if len(part))
+
+
+def _widened(column: Column, own: Feature, common: Feature, name: str) -> Column:
+    """A part's column as the feature that all parts share describes it."""
+    if own.shape != common.shape:
+        return conform(column.flattened(), common, name)
+    if common.optional and column.present is None:
+        return replace(column, present=np.ones(len(column), bool))
+    return column

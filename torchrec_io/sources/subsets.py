@@ -1,0 +1,110 @@
+"""Some of a source's records."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..columns import to_records
+from ..lazy import lazy
+from ..plan.order import Layout
+from ..plan.permute import key_of, permute
+from .base import Derived, Source, digest
+
+_AT_ONCE = 1 << 20
+
+
+def _runs(count: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + _AT_ONCE, count)) for start in range(0, count, _AT_ONCE))
+
+
+class _Subset(Derived):
+    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
+        return (self.parent.lengths(name)[self.parent_ids(ids)] for ids in _runs(len(self)))
+
+
+class Slice(_Subset):
+    def __init__(self, parent: Source, chosen: slice) -> None:
+        super().__init__(parent)
+        range(0)[chosen]  # Raises for a step of 0 or for bounds that are not integers.
+        self._chosen = chosen
+
+    @lazy
+    def _range(self) -> range:
+        return range(len(self.parent))[self._chosen]
+
+    @lazy
+    def layout(self) -> Layout:
+        whole, direction = self.parent.layout, 1 if self._range.step > 0 else -1
+        rising = self._range[::direction]
+        before = (-((rising.start - whole.firsts) // rising.step)).clip(0, len(rising))
+        found = whole.with_counts(np.diff(before))
+        return Layout(found.counts[::direction], found.sizes[::direction], found.whole)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.parent.fingerprint, self._range)
+
+    def parent_ids(self, ids: np.ndarray) -> np.ndarray:
+        return ids * self._range.step + self._range.start
+
+
+class _Chosen(_Subset):
+    """Records that are picked once, and keep their order."""
+
+    @abstractmethod
+    def _choose(self) -> Iterator[np.ndarray]: ...
+
+    @lazy
+    def _ids(self) -> np.ndarray:
+        return self.memo.get("ids", lambda: {"ids": self._choose()})["ids"]
+
+    @lazy
+    def layout(self) -> Layout:
+        return self.parent.layout.with_counts(np.diff(self._ids.searchsorted(self.parent.layout.firsts)))
+
+    @lazy
+    def fingerprint(self) -> str:
+        return digest(self.parent.fingerprint, self._ids)
+
+    def parent_ids(self, ids: np.ndarray) -> np.ndarray:
+        return self._ids[ids]
+
+
+class Split(_Chosen):
+    """The records that a seeded permutation sends between two fractions of the whole."""
+
+    def __init__(self, parent: Source, low: float, high: float, seed: int) -> None:
+        super().__init__(parent)
+        self._low, self._high, self._seed = low, high, seed
+
+    def _choose(self) -> Iterator[np.ndarray]:
+        count = len(self.parent)
+        for ids in _runs(count):
+            places = permute(ids, count, key_of("split", self._seed))
+            yield ids[(places >= round(self._low * count)) & (places < round(self._high * count))]
+
+
+class Filter(_Chosen):
+    def __init__(self, parent: Source, keep: Callable[[Any], Any], names: Sequence[str] | None) -> None:
+        super().__init__(parent)
+        self._keep, self._names = keep, names
+
+    def _choose(self) -> Iterator[np.ndarray]:
+        self.parent.check_names(self._names or ())
+        for ids in self.parent.blocks("Filtering"):
+            yield ids[[bool(self._keep(record)) for record in to_records(self.parent.read(ids, self._names))]]
+
+
+class LengthFilter(_Chosen):
+    def __init__(self, parent: Source, name: str, least: float, most: float) -> None:
+        super().__init__(parent)
+        self._name, self._least, self._most = name, least, most
+
+    def _choose(self) -> Iterator[np.ndarray]:
+        for ids in _runs(len(self.parent)):
+            lengths = self.parent.lengths(self._name)[ids]
+            yield ids[(lengths >= self._least) & (lengths <= self._most)]

@@ -1,0 +1,123 @@
+"""Sources that change each record and keep them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..columns import WHOLE, Column, Columns, from_records, to_records
+from ..errors import SchemaError, unknown_feature
+from ..features import Feature, feature_like
+from ..lazy import lazy
+from .base import Derived, Names, Source
+
+
+class Map(NamedTuple):
+    """A user's function. `salt` keeps the random numbers of one map from being another's."""
+
+    fn: Callable[..., Any]
+    rng: bool
+    salt: int
+
+    def __call__(self, item: Any, seed: int) -> Any:
+        return self.fn(item, np.random.default_rng([seed, self.salt])) if self.rng else self.fn(item)
+
+
+class Mapped(Derived):
+    def __init__(self, parent: Source, fn: Callable[..., Any], rng: bool) -> None:
+        super().__init__(parent)
+        self._map = Map(fn, rng, _depth(parent))
+
+    @lazy
+    def has_maps(self) -> bool:
+        return True
+
+    @lazy
+    def features(self) -> dict[str, Feature]:
+        """A guess from the first record, since a map has no schema."""
+        first = to_records(self.read(np.zeros(1, np.int64)))[0] if len(self) else None
+        return {name: feature_like(value) for name, value in first.items()} if isinstance(first, Mapping) else {}
+
+    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+        results: list[Any] = []
+        for record, seed in zip(to_records(self.parent.draw(ids, None, seeds)), seeds.tolist()):
+            try:
+                result = self._map(record, seed)
+                results.append(result if names is None else {name: result[name] for name in names})
+            except Exception as error:
+                error.add_note(f"while mapping {self.place(int(ids[len(results)]))}")
+                raise
+        return from_records(results)
+
+    def preview(self, count: int) -> Source:
+        return Mapped(self.parent.preview(count), self._map.fn, self._map.rng)
+
+
+class Renamed(Derived):
+    def __init__(self, parent: Source, mapping: Mapping[str, str]) -> None:
+        super().__init__(parent)
+        self._mapping = dict(mapping)
+
+    @lazy
+    def _old_names(self) -> dict[str, str]:
+        self.parent.check_names(list(self._mapping))
+        old_names: dict[str, str] = {}
+        for old in self.parent.features:
+            new = self._mapping.get(old, old)
+            if old_names.setdefault(new, old) != old:
+                raise SchemaError(f"rename would give both {old_names[new]!r} and {old!r} this name", feature=new)
+        return old_names
+
+    @lazy
+    def features(self) -> dict[str, Feature]:
+        return {new: self.parent.features[old] for new, old in self._old_names.items()}
+
+    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+        old_names = self._old_names
+        columns = self.parent.draw(ids, names and [old_names[name] for name in names], seeds)
+        return {self._mapping.get(name, name): column for name, column in named(columns, "rename").items()}
+
+    def lengths(self, name: str) -> np.ndarray:
+        if len(self) and name not in self._old_names:
+            raise unknown_feature(name, self._old_names)
+        return self.parent.lengths(self._old_names.get(name, name))
+
+    def preview(self, count: int) -> Source:
+        start = self.parent.preview(count)
+        return Renamed(start, self._mapping) if self._mapping.keys() <= start.features.keys() else self
+
+
+class Enumerated(Derived):
+    def __init__(self, parent: Source, name: str) -> None:
+        super().__init__(parent)
+        self._name = name
+
+    @lazy
+    def features(self) -> dict[str, Feature]:
+        if self._name in self.parent.features:
+            raise SchemaError("the records have this feature already; give enumerate another name", feature=self._name)
+        return {**self.parent.features, self._name: Feature("int64")}
+
+    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+        wanted = list(self.features if names is None else names)
+        others = None if names is None else [name for name in wanted if name != self._name]
+        columns = {} if others == [] else named(self.parent.draw(ids, others, seeds), "enumerate")
+        return {**columns, self._name: Column(np.array(ids, np.int64))} if self._name in wanted else columns
+
+    def lengths(self, name: str) -> np.ndarray:
+        return super().lengths(name) if name == self._name else self.parent.lengths(name)
+
+    def preview(self, count: int) -> Source:
+        return Enumerated(self.parent.preview(count), self._name)
+
+
+def named(columns: Columns, method: str) -> Columns:
+    if WHOLE in columns:
+        raise SchemaError(f"{method} needs the map before it to return dicts with the same keys")
+    return columns
+
+
+def _depth(source: Source) -> int:
+    return 1 + sum(map(_depth, source.parents))

@@ -1,0 +1,1 @@
+"""Files: finding, inflating, indexing, caching and reading them. Nothing here knows a record format."""

@@ -1,0 +1,255 @@
+"""Reading many byte ranges of many files into one buffer, in one call and with no file left open.
+
+Large ranges are read with `pread`. Small ones, for which a system call each would be most of the work, come from a
+memory map. Touching a map of a file that has shrunk kills the process, so we never do: the operating system copies
+from the map for us (`pwritev` into a memory file) and reports a bad page as an error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+from numba import types
+
+from ..blobs import Blobs
+from ..columns import offsets_of
+from ..errors import CorruptRecordError, Place
+from ..native.jit import I64, I64Out, U8Out, gil_kernel, helper, kernel
+from ..native.memory import SLACK, address, address_of, c_function, load32, load64, prefetch, store64, with_slack
+from . import cache
+from .mapping import drop_pages, map_file
+from .paths import DataFile
+from .staging import needs_staging, stage, staged_path
+
+_LINUX = sys.platform == "linux"
+_SMALL_RANGE = 4096
+_MAX_MAPPED_FILES = 16384
+_MAX_SINK = 64 << 20
+_MAX_RESIDENT = 2 << 30  # Mapped pages are dropped each time this much has been read.
+_VECTORS = 128
+_OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
+
+# The columns of a FileSet's table. A file is not ready while its path's address is 0.
+_PATH, _SIZE, _MODIFIED, _MAP, _COLUMNS = range(5)
+
+_open = c_function("open", 2, types.int32)
+_close = c_function("close", 1, types.int32)
+_lseek = c_function("lseek", 3)
+_pread = c_function("pread", 4)
+_pwritev = c_function("pwritev", 4)
+_statx = c_function("statx", 5, types.int32)
+
+
+class _Sink:
+    """A memory file and its map, which one thread reuses."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.descriptor = os.memfd_create("torchrec_io")
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, _MAX_SINK)
+        self.buffer = map_file(self.descriptor, _MAX_SINK)
+
+
+_local = threading.local()
+
+
+def _sink() -> _Sink:
+    sink = getattr(_local, "sink", None)
+    if sink is None or sink.pid != os.getpid():
+        sink = _local.sink = _Sink()
+    return sink
+
+
+class FileSet:
+    """Files, with the compression and plain size of each. Thread-safe."""
+
+    def __init__(
+        self, files: Sequence[DataFile], compressions: Sequence[str | None], sizes: Sequence[int], mean_range: float
+    ) -> None:
+        self._files, self._compressions, self._sizes = files, compressions, sizes
+        self.staged = np.array([needs_staging(*pair) for pair in zip(files, compressions)])
+        self._table = np.zeros((len(files), _COLUMNS), np.int64)
+        self._paths: dict[tuple[int, str], np.ndarray] = {}
+        self._maps: dict[int, np.ndarray] = {}
+        self._resident, self._is_large = 0, sum(sizes) > _MAX_RESIDENT
+        # A map would keep the space of a copy that the cache has removed.
+        copies_fit = np.dot(self.staged, sizes) < cache.limit() // 2
+        small = mean_range < _SMALL_RANGE and len(files) <= _MAX_MAPPED_FILES
+        self._mapped = bool(_LINUX and hasattr(os, "memfd_create") and small and copies_fit)
+
+    def gather(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
+        """Range i is `sizes[i]` bytes at `starts[i]` of file `files[i]`. All three are int64 arrays.
+
+        The ranges lie end to end in a buffer that ends in `SLACK` and lasts until this thread's next gather.
+        """
+        bounds = np.empty(len(files) + 1, np.int64)
+        table = self._table.reshape(-1)
+        if not _lay_out(table, files, sizes, bounds):
+            for file in np.unique(files[self._table[files, _PATH] == 0]).tolist():
+                self._prepare(file)
+        total = int(bounds[-1])
+        work = np.empty(16 * _VECTORS + len(self._table), np.uint8)
+        if self._mapped and total + SLACK <= _MAX_SINK:
+            with contextlib.suppress(OSError):  # With no descriptor or memory for the sink, `pread` still works.
+                sink = _sink()
+                if _copy_mapped(table, files, starts, bounds, sink.descriptor, work):
+                    self._count_resident(total)
+                    return Blobs(sink.buffer[: total + SLACK], bounds[:-1], bounds[1:])
+        buffer, order, retried = np.empty(total + SLACK, np.uint8), files.argsort(kind="stable"), set()
+        while (done := _read(table, files, starts, bounds, order, buffer, work)) < len(order):
+            order = order[done:]
+            file = int(files[order[0]])
+            if file in retried:
+                raise self._explain(file, int(starts[order[0]]), int(sizes[order[0]]))
+            retried.add(file)
+            self._prepare(file)
+        return Blobs(buffer, bounds[:-1], bounds[1:])
+
+    def restage(self, file: int) -> bool:
+        """Replace a file's plain copy, in case the copy is what is damaged. Says whether it has one."""
+        if self.staged[file]:
+            staged_path(self._files[file]).unlink(missing_ok=True)
+            self._mapped = False
+            self._prepare(file)
+        return bool(self.staged[file])
+
+    def _prepare(self, file: int) -> None:
+        described, size = self._files[file], self._sizes[file]
+        if self.staged[file]:
+            path, modified = str(stage(described, self._compressions[file], size)), -1
+        else:
+            described.check_unchanged()
+            path, modified = described.path, described.modified_ns
+        start = 0
+        if self._mapped and size:
+            try:
+                with open(path, "rb", buffering=0) as opened:
+                    start = address_of(self._maps.setdefault(file, map_file(opened.fileno(), size)))
+            except OSError:
+                self._mapped = False
+        name = self._paths.setdefault((file, path), np.frombuffer(os.fsencode(path) + b"\0", np.uint8))
+        self._table[file, _SIZE:] = size, modified, start
+        self._table[file, _PATH] = address_of(name)
+
+    def _count_resident(self, size: int) -> None:
+        self._resident += size
+        if self._is_large and self._resident > _MAX_RESIDENT:
+            self._resident = 0
+            for mapped in list(self._maps.values()):
+                drop_pages(mapped)
+
+    def _explain(self, file: int, start: int, size: int) -> Exception:
+        """The error for a range that could not be read. If the operating system has a reason, that is raised."""
+        described = self._files[file]
+        with open(staged_path(described) if self.staged[file] else described.path, "rb") as opened:
+            found = len(os.pread(opened.fileno(), size, start))
+        return CorruptRecordError(f"reading {size} bytes failed or gave {found}", Place(described.path, offset=start))
+
+
+class HeldBytes:
+    """Stands in for a `FileSet` with bytes that are in memory already."""
+
+    def __init__(self, contents: Sequence[bytes]) -> None:
+        self._buffer, self._firsts = with_slack(*contents), offsets_of([len(content) for content in contents])
+
+    def gather(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
+        starts = starts + self._firsts[files]
+        joined, bounds = Blobs(self._buffer, starts, starts + sizes).join()
+        return Blobs(with_slack(joined.data), bounds[:-1], bounds[1:])
+
+    def restage(self, file: int) -> bool:
+        return False
+
+
+@gil_kernel
+def _lay_out(table: I64, files: I64, sizes: I64, bounds: I64Out) -> bool:
+    """Work out where each range goes, and say whether all their files are ready."""
+    ready = True
+    bounds[0] = 0
+    for i in range(len(files)):
+        bounds[i + 1] = bounds[i] + sizes[i]
+        ready &= table[files[i] * _COLUMNS + _PATH] != 0
+    return ready
+
+
+@helper
+def _is_unchanged(table: I64, file: int, work: U8Out) -> bool:
+    """Compare the file's size and time with the table's. This is asked after reading, so it covers what was read."""
+    if not _LINUX:
+        return True
+    row = file * _COLUMNS
+    if _statx(-100, table[row + _PATH], 0, 0x240, address(work, 0, 256)):  # AT_FDCWD; STATX_SIZE | STATX_MTIME
+        return False
+    modified = load64(work, 112) * 1_000_000_000 + load32(work, 120)
+    return load64(work, 40) == table[row + _SIZE] and table[row + _MODIFIED] in (-1, modified)
+
+
+@kernel
+def _copy_mapped(table: I64, files: I64, starts: I64, bounds: I64, sink: int, work: U8Out) -> bool:
+    seen = work[16 * _VECTORS :]
+    for file in range(len(seen)):
+        seen[file] = 0
+    first = count = last_stop = 0
+    for i in range(len(files)):
+        row, size = files[i] * _COLUMNS, bounds[i + 1] - bounds[i]
+        if not table[row + _MAP] or starts[i] < 0 or size < 0 or starts[i] + size > table[row + _SIZE]:
+            return False
+        seen[files[i]] = 1
+        source = table[row + _MAP] + starts[i]
+        if count and source == last_stop:
+            store64(work, 16 * count - 8, load64(work, 16 * count - 8) + size)
+        else:
+            store64(work, 16 * count, source)
+            store64(work, 16 * count + 8, size)
+            count += 1
+            for line in range(source & -64, source + min(size, 1024), 64):
+                prefetch(line)
+        last_stop = source + size
+        if count == _VECTORS or i == len(files) - 1:
+            if _pwritev(sink, address(work, 0, 16 * count), count, bounds[first]) != bounds[i + 1] - bounds[first]:
+                return False
+            first, count = i + 1, 0
+    for file in range(len(seen)):
+        if seen[file] and not _is_unchanged(table, file, work):
+            return False
+    return True
+
+
+@kernel
+def _read(table: I64, files: I64, starts: I64, bounds: I64, order: I64, out: U8Out, work: U8Out) -> int:
+    """Read the ranges in `order`, which groups them by file, and return how many came before a file that failed."""
+    done = 0
+    while done < len(order):
+        file = files[order[done]]
+        descriptor = _open(table[file * _COLUMNS + _PATH], _OPEN_FLAGS)
+        if descriptor < 0:
+            return done
+        k, sound = done, True
+        while sound and k < len(order) and files[order[k]] == file:
+            first = last = order[k]
+            k += 1
+            while k < len(order) and order[k] == last + 1 and files[last + 1] == file:
+                if starts[last + 1] - starts[first] != bounds[last + 1] - bounds[first]:
+                    break
+                last += 1
+                k += 1
+            at, to = starts[first], bounds[first]
+            while sound and to < bounds[last + 1]:
+                size = min(bounds[last + 1] - to, 1 << 30)
+                got = _pread(descriptor, address(out, to, size), size, at)
+                sound = got > 0
+                at += got
+                to += got
+        sound = sound and _lseek(descriptor, 0, 2) == table[file * _COLUMNS + _SIZE]
+        _close(descriptor)
+        if not (sound and _is_unchanged(table, file, work)):
+            return done
+        done = k
+    return done

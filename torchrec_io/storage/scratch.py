@@ -1,0 +1,108 @@
+"""Small files that a process shares with its DataLoader workers, and that end with it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import multiprocessing
+import os
+import shutil
+import socket
+import stat
+import sys
+import tempfile
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from .arrays import read_arrays, write_arrays
+
+
+def user_temp_directory() -> Path:
+    root = Path(tempfile.gettempdir(), f"torchrec_io-{os.getuid()}")
+    root.mkdir(0o700, exist_ok=True)
+    found = root.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise PermissionError(f"{root} belongs to another user; set TMPDIR to a directory of your own")
+    return root
+
+
+def main_pid() -> int:
+    """This process, or the one that it works for if it is a DataLoader worker."""
+    data, parent = sys.modules.get("torch.utils.data"), multiprocessing.parent_process()
+    return parent.pid if data and parent and parent.pid and data.get_worker_info() else os.getpid()
+
+
+@functools.cache
+def _host() -> str:
+    """Names the space in which process ids mean something; containers may share a temporary directory."""
+    space = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
+    return hashlib.sha256(f"{socket.gethostname()} {space}".encode()).hexdigest()[:8]
+
+
+def _process_directory() -> Path:
+    root = user_temp_directory()
+    own = root / f"run-{_host()}-{main_pid()}"
+    if not own.exists():
+        for other in root.glob(f"run-{_host()}-*"):
+            try:
+                os.kill(int(other.name.rpartition("-")[2]), 0)
+            except (ProcessLookupError, PermissionError):
+                shutil.rmtree(other, ignore_errors=True)
+    return own
+
+
+def _remove(token: str, pid: int) -> None:
+    if pid == os.getpid() == main_pid():
+        with contextlib.suppress(OSError):
+            own = user_temp_directory() / f"run-{_host()}-{pid}"
+            shutil.rmtree(own / token, ignore_errors=True)
+            own.rmdir()
+
+
+class Scratch:
+    """A directory that is the same in this process and its workers. A copy of the object gets another."""
+
+    def __init__(self, token: str | None = None) -> None:
+        self._token = token or uuid.uuid4().hex
+        weakref.finalize(self, _remove, self._token, os.getpid())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scratch, (self._token if get_spawning_popen() else None,)
+
+    @contextlib.contextmanager
+    def locked(self, name: str) -> Iterator[Path]:
+        """The path of a file in the directory, for the caller alone while the context lasts."""
+        path = _process_directory() / self._token / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{path}.lock", poll_interval=0.002):
+            yield path
+
+
+class Memo:
+    """Arrays that are worked out once, by whichever of a process and its workers needs them first."""
+
+    def __init__(self) -> None:
+        self._scratch = Scratch()
+        self._known: dict[Any, dict[str, np.ndarray]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_scratch": self._scratch, "_known": {}}
+
+    def get(self, key: Any, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
+        """`compute` gives int64 arrays by name, each whole or in pieces."""
+        if key not in self._known:
+            with self._scratch.locked(hashlib.sha256(repr(key).encode()).hexdigest()[:16]) as path:
+                while (found := read_arrays(path)) is None:
+                    arrays = compute()
+                    with open(path, "wb") as out:
+                        write_arrays(out, None, arrays)
+            self._known[key] = found.arrays
+        return self._known[key]

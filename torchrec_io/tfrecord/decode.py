@@ -1,0 +1,168 @@
+"""The second pass over a block of Examples: copy the located values into columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..blobs import Blobs
+from ..columns import Column, Columns
+from ..conform import conform
+from ..errors import RowError, nearest
+from ..features import Feature
+from ..native.jit import I64, U8, I64Out, kernel
+from ..native.memory import address_of, bytes_at, copy, load32, store32, store64
+from ..native.wire import read_field, read_varints
+from .locate import (
+    ANY_KIND,
+    BYTES,
+    FLAGS,
+    FLOAT,
+    IN_CONTEXT,
+    IN_LISTS,
+    INT64,
+    KINDS,
+    MAX_COUNT,
+    MIN_COUNT,
+    PRESENT,
+    STEPS,
+    VALUES,
+    Keys,
+    Located,
+    count_values,
+    keys_in,
+    locate,
+    open_feature,
+)
+
+# What the kernel is told of each slot: where its values, row offsets and step offsets go, and their sizes.
+_VALUES, _COUNT, _ROWS, _STEPS, _STEP_COUNT, _NEXT_VALUE, _NEXT_STEP, _COLUMNS = range(8)
+_NUMBERS: dict[int, np.dtype] = {FLOAT: np.dtype(np.float32), INT64: np.dtype(np.int64)}
+
+
+class Decoder:
+    """Decodes some features of Examples, and nothing else."""
+
+    def __init__(self, features: Mapping[str, Feature], names: Sequence[str]) -> None:
+        self._names = list(names)
+        shapes = [features[name].shape for name in names if isinstance(features[name].shape, str)]
+        self._slots = {name: slot for slot, name in enumerate(dict.fromkeys([*shapes, *names]))}
+        self._features = [features.get(name) or Feature("int64", (None,)) for name in self._slots]
+        self._keys = Keys.for_names(list(self._slots))
+        self._shape_names = set(shapes)
+        # Flags with which a slot's values need no more than a reshape, if every record has the right count.
+        self._ready = [
+            IN_CONTEXT | {"float32": FLOAT, "int64": INT64}[f.dtype]
+            if f.dtype in ("float32", "int64") and f.is_fixed and not (f.encoding or f.optional)
+            else -1
+            for f in self._features
+        ]
+
+    def __call__(self, payloads: Blobs) -> Columns:
+        """Raises `RowError`."""
+        located, count = locate(payloads, self._keys), len(payloads)
+        targets: list[int] = []
+        parsed: list[Column] = []
+        for slot, total in enumerate(located.totals.tolist()):
+            flags, size, feature = total[FLAGS], total[VALUES], self._features[slot]
+            if flags == self._ready[slot] and total[PRESENT] == count:
+                if total[MIN_COUNT] == total[MAX_COUNT] == feature.unit:
+                    parsed.append(Column(np.empty((count, *feature.shape), feature.numpy_dtype)))
+                    targets += address_of(parsed[-1].values), size, 0, 0, 0, 0, 0
+                    continue
+            kind = flags & ANY_KIND
+            if kind & (kind - 1):
+                kind = self._one_kind(located, slot)
+            values = np.empty(size, _NUMBERS[kind]) if kind in _NUMBERS else np.empty((2, size), np.int64)
+            # A feature that is a list in some records only has one step in the others.
+            steps = total[STEPS] + (count if flags & IN_CONTEXT else 0)
+            offsets = [np.empty(count + 1, np.int64), *([np.empty(steps + 1, np.int64)] if flags & IN_LISTS else ())]
+            step_offsets = address_of(offsets[1]) if flags & IN_LISTS else 0
+            targets += address_of(values), size, address_of(offsets[0]), step_offsets, steps, 0, 0
+            parsed.append(Column(values if kind in _NUMBERS else Blobs(located.buffer, *values), tuple(offsets)))
+
+        row, slot = _fill(located.buffer, located.spans.reshape(-1), count, np.array(targets, np.int64))
+        if row >= 0:
+            raise RowError(row, "holds an integer of more than ten bytes", list(self._slots)[slot])
+        columns: Columns = {}
+        for (name, slot), column in zip(self._slots.items(), parsed):
+            columns[name] = self._conform(name, slot, column, columns, located, payloads) if column.offsets else column
+        return {name: columns[name] for name in self._names} if self._shape_names else columns
+
+    def _conform(
+        self, name: str, slot: int, column: Column, done: Columns, located: Located, payloads: Blobs
+    ) -> Column:
+        feature = self._features[slot]
+        if len(column.offsets) > 1:
+            rows, steps = column.offsets
+            column.offsets = rows, steps[: rows[-1] + 1]
+        try:
+            return conform(column, feature, name, done[feature.shape] if isinstance(feature.shape, str) else None)
+        except RowError as error:
+            if located.spans[error.row, slot, 0]:
+                raise
+            hint = nearest(name, [key for key, _ in keys_in(payloads.view(error.row), error.row)])
+            cause = f"is missing from this record ({hint}); give the Feature a default, or optional=True"
+            raise RowError(error.row, cause, name) from None
+
+    def _one_kind(self, located: Located, slot: int) -> int:
+        """Raise for the first record with values of an unwanted kind. Empty lists of any kind do no harm."""
+        feature, spans = self._features[slot], located.spans[:, slot]
+        kinds = np.where(spans[:, 1] & 0xFFFFFFFF, spans[:, 0] & ANY_KIND, 0)
+        wanted = BYTES if feature.is_text or feature.encoding else FLOAT if "float" in feature.dtype else INT64
+        used = int(np.bitwise_or.reduce(kinds))
+        if not used & (used - 1):
+            return used
+        row = int(((kinds != 0) & (kinds != wanted)).argmax())
+        found = " and ".join(name for kind, name in KINDS.items() if kind & kinds[row])
+        raise RowError(row, f"holds {found}, but {feature.dtype} is expected", list(self._slots)[slot])
+
+
+@kernel
+def _fill(buffer: U8, spans: I64, count: int, targets: I64Out) -> tuple[int, int]:
+    """Returns the record and slot of a varint that is too long, or -1."""
+    slots = len(targets) // _COLUMNS
+    for slot in range(slots):
+        for column in (_ROWS, _STEPS):
+            if targets[slot * _COLUMNS + column]:
+                store64(bytes_at(targets[slot * _COLUMNS + column], 8), 0, 0)
+    for record in range(count):
+        for slot in range(slots):
+            target, span = slot * _COLUMNS, 2 * (record * slots + slot)
+            flags, at = spans[span] & 0xFF, spans[span] >> 8
+            end, width = at + (spans[span + 1] >> 32), spans[span + 1] & 0xFFFFFFFF
+            size, done = targets[target + _COUNT], targets[target + _NEXT_VALUE]
+            while flags & ANY_KIND or flags & IN_LISTS:
+                if flags & IN_LISTS and at == end:
+                    break
+                kind, first, last = flags & ANY_KIND, at, end
+                if flags & IN_LISTS:
+                    _, first, at = read_field(buffer, at, end)
+                    kind, first, last = open_feature(buffer, first, at)
+                    width = count_values(buffer, kind, first, last)
+                if kind == INT64:
+                    if not read_varints(buffer, first, last, bytes_at(targets[target + _VALUES], 8 * size), 8 * done):
+                        return record, slot
+                elif kind == FLOAT and width == 1:
+                    store32(bytes_at(targets[target + _VALUES], 4 * size), 4 * done, load32(buffer, first))
+                elif kind == FLOAT and width:
+                    copy(bytes_at(targets[target + _VALUES], 4 * size), 4 * done, buffer, first, 4 * width)
+                elif kind == BYTES:
+                    ranges = bytes_at(targets[target + _VALUES], 16 * size)
+                    for value in range(done, done + width):
+                        _, start, first = read_field(buffer, first, last)
+                        store64(ranges, 8 * value, start)
+                        store64(ranges, 8 * (size + value), first)
+                done += width
+                if targets[target + _STEPS]:
+                    targets[target + _NEXT_STEP] += 1
+                    steps = bytes_at(targets[target + _STEPS], 8 * targets[target + _STEP_COUNT] + 8)
+                    store64(steps, 8 * targets[target + _NEXT_STEP], done)
+                if not flags & IN_LISTS:
+                    break
+            targets[target + _NEXT_VALUE] = done
+            if targets[target + _ROWS]:
+                rows = bytes_at(targets[target + _ROWS], 8 * count + 8)
+                store64(rows, 8 * record + 8, targets[target + _NEXT_STEP] if targets[target + _STEPS] else done)
+    return -1, -1
