@@ -6,12 +6,14 @@ import fnmatch
 import glob
 import os
 import re
-import stat
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from ..errors import CorruptRecordError, Place
+from .datafile import DataFile
+from .parallel import REQUESTS, in_threads
+from .remote import RemoteFile, retrying, shown
+from .stores import Info, Location, locate
 
 Files: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
@@ -23,38 +25,8 @@ NOT_DATA = (
 """Markers, metadata and indexes, which a directory or a glob passes over. Only the name decides."""
 
 _SHARDED = re.compile(r"(.*)@(\d{1,6})((?:\.[^/@]*)?)")
+_URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
 _LFS_POINTER = b"version https://git-lfs"
-
-
-@dataclass(frozen=True)
-class DataFile:
-    """A file as it was when the dataset was made."""
-
-    path: str
-    size: int
-    modified_ns: int
-    changed_ns: int
-
-    @classmethod
-    def at(cls, path: str) -> DataFile:
-        found = os.stat(path)
-        if not stat.S_ISREG(found.st_mode):
-            raise ValueError(f"{path!r} is not a regular file; records are read in place, so a pipe cannot be used")
-        return cls(os.path.abspath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-    def open(self) -> BinaryIO:
-        """The stored bytes."""
-        self.check_unchanged()
-        return open(self.path, "rb")
-
-    def check_unchanged(self) -> None:
-        try:
-            now = DataFile.at(self.path)
-        except FileNotFoundError:
-            raise CorruptRecordError("the file has vanished since the dataset was made", Place(self.path)) from None
-        if (now.size, now.modified_ns) != (self.size, self.modified_ns):
-            cause = f"the file has changed since the dataset was made (it had {self.size} bytes and has {now.size})"
-            raise CorruptRecordError(f"{cause}; make the dataset again to read it as it is now", Place(self.path))
 
 
 def refuse_lfs_pointer(file: DataFile, start: bytes) -> None:
@@ -67,7 +39,7 @@ def shard_names(stem: str, count: int, suffix: str = "") -> list[str]:
 
 
 def find_files(files: Files, not_data: Sequence[str] = NOT_DATA, storage_options: Any = None) -> list[DataFile]:
-    """Expand paths, globs, directories and `name@N`. Globs and directories are sorted; a list keeps its order."""
+    """Expand paths, URLs, globs, directories and `name@N`. Globs and directories are sorted; a list keeps its order."""
     if isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable) or hasattr(files, "read"):
         entries: list[Any] = [files]
     else:
@@ -77,33 +49,86 @@ def find_files(files: Files, not_data: Sequence[str] = NOT_DATA, storage_options
     for entry in entries:
         if not isinstance(entry, str | os.PathLike):
             raise TypeError(f"files must be a path, a glob or a list of those, but it has {entry!r}")
-    return [DataFile.at(path) for entry in entries for path in _expand(os.path.expanduser(entry), not_data)]
+    spellings = [os.fsdecode(entry).removeprefix("file://") for entry in entries]
+
+    def find(spelled: str) -> list[DataFile]:
+        if is_url(spelled):
+            return _expand_url(locate(spelled, storage_options or {}), not_data)
+        return [DataFile.at(path) for path in _expand(os.path.expanduser(spelled), not_data)]
+
+    if not isinstance(storage_options, Mapping | None):
+        raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+    return [file for found in in_threads(find, spellings, REQUESTS * any(map(is_url, spellings))) for file in found]
+
+
+def is_url(spelled: str) -> bool:
+    return bool(_URL.match(spelled))
 
 
 def _expand(spelled: str, not_data: Sequence[str]) -> list[str]:
     if os.path.isdir(spelled):
-        return _data_among([os.path.join(spelled, name) for name in os.listdir(spelled)], spelled, not_data)
+        with os.scandir(spelled) as listing:
+            folders = {item.path: item.is_dir() for item in listing}
+        return _data_among(list(folders), folders.__getitem__, spelled, not_data)
     if os.path.lexists(spelled):
         return [spelled]
-    if sharded := _SHARDED.fullmatch(spelled):
-        names = shard_names(sharded[1], int(sharded[2]), sharded[3])
-        missing = [name for name in names if not os.path.exists(name)]
-        if missing or not names:
-            raise FileNotFoundError(f"{spelled!r} lacks {len(missing)} of its {len(names)} shards: {missing[:3]}")
+    if names := _shards(spelled):
+        _refuse_missing(spelled, names, [name for name in names if not os.path.exists(name)])
         return names
-    # A pattern such as "*.json" asks for those names, so they are not passed over.
-    not_data = [pattern for pattern in not_data if not fnmatch.fnmatchcase(os.path.basename(spelled), pattern)]
-    return _data_among(glob.glob(spelled, recursive=True), spelled, not_data)
+    paths = glob.glob(spelled, recursive=True)
+    if not paths and glob.glob(glob.escape(spelled) + "-00000-of-*"):
+        raise FileNotFoundError(f"no file matches {spelled!r}; for its shards, use {spelled + '-*'!r}")
+    return _data_among(paths, os.path.isdir, spelled, _unless_asked(spelled, not_data))
 
 
-def _data_among(paths: list[str], spelled: str, not_data: Sequence[str]) -> list[str]:
+def _expand_url(location: Location, not_data: Sequence[str]) -> list[DataFile]:
+    spelled, rest = location.split()
+
+    def look(place: Location) -> Info | None:
+        try:
+            return retrying(place, place.info)
+        except FileNotFoundError:
+            return None
+
+    if names := _shards(spelled):
+        places = [locate(name + rest, location.options) for name in names]
+        infos = in_threads(look, places, REQUESTS)
+        _refuse_missing(shown(spelled), names, [shown(name) for name, info in zip(names, infos) if not info])
+        return list(map(RemoteFile.of, places, infos))
+    info = None if "*" in spelled else look(location)
+    if info and not info.is_folder:
+        return [RemoteFile.of(location, info)]
+    listing = retrying(location, lambda: location.listing(not info)) if info or location.is_pattern else []
+    found = {place.split()[0]: (place, told) for place, told in listing}
+
+    def is_folder(url: str) -> bool:
+        return url.endswith("/") or bool((told := found[url][1]) and told.is_folder)
+
+    urls = _data_among(list(found), is_folder, shown(spelled), not_data if info else _unless_asked(spelled, not_data))
+    return in_threads(lambda url: RemoteFile.of(*found[url]), urls, REQUESTS)
+
+
+def _shards(spelled: str) -> list[str]:
+    sharded = _SHARDED.fullmatch(spelled)
+    return shard_names(sharded[1], int(sharded[2]), sharded[3]) if sharded else []
+
+
+def _refuse_missing(spelled: str, names: list[str], missing: list[str]) -> None:
+    if missing:
+        raise FileNotFoundError(f"{spelled!r} lacks {len(missing)} of its {len(names)} shards: {missing[:3]}")
+
+
+def _unless_asked(spelled: str, not_data: Sequence[str]) -> list[str]:
+    """A pattern such as "*.json" asks for those names, so they are not passed over."""
+    return [pattern for pattern in not_data if not fnmatch.fnmatchcase(os.path.basename(spelled), pattern)]
+
+
+def _data_among(paths: list[str], is_folder: Callable[[str], bool], spelled: str, not_data: Sequence[str]) -> list[str]:
     skip = re.compile("|".join(map(fnmatch.translate, not_data)) or "$^").match
-    found = sorted(path for path in paths if not skip(os.path.basename(path)) and not os.path.isdir(path))
+    found = sorted(path for path in paths if not skip(os.path.basename(path)) and not is_folder(path))
     if found:
         return found
     if paths:
-        names = sorted(map(os.path.basename, paths))[:5]
+        names = sorted(os.path.basename(path.rstrip("/")) for path in paths)[:5]
         raise FileNotFoundError(f"{spelled!r} has no data files, only folders, metadata or indexes: {names}")
-    shards = glob.glob(glob.escape(spelled) + "-00000-of-*")
-    hint = f"; for its shards, use {spelled + '-*'!r}" if shards else ""
-    raise FileNotFoundError(f"no file matches {spelled!r}{hint}")
+    raise FileNotFoundError(f"no file matches {spelled!r}")

@@ -17,7 +17,7 @@ _CHUNK = 1 << 20
 
 
 def needs_staging(file: DataFile, compression: str | None) -> bool:
-    return compression is not None
+    return compression is not None or file.is_remote
 
 
 def staged_path(file: DataFile) -> Path:

@@ -1,0 +1,75 @@
+"""A data file, pinned to the state that it had when the dataset was made."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO, ClassVar
+
+from ..errors import CorruptRecordError, Place
+from .atomic import PendingFiles
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A local file. Its `repr` is its key in the cache, and `path` is what messages show."""
+
+    path: str
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    is_remote: ClassVar[bool] = False
+
+    @staticmethod
+    def at(path: str) -> DataFile:
+        found = os.stat(path)
+        if not stat.S_ISREG(found.st_mode):
+            raise ValueError(f"{path!r} is not a regular file; records are read in place, so a pipe cannot be used")
+        return DataFile(os.path.abspath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def stamp(self) -> str:
+        """Changes when the file does, and is the same on every machine that sees the file."""
+        return str(self.modified_ns)
+
+    def sibling(self, name: str) -> DataFile:
+        """The file of this name in the same folder. Raises `FileNotFoundError` if there is none."""
+        return DataFile.at(os.path.join(os.path.dirname(self.path), name))
+
+    def write_sibling(self, name: str, write: Callable[[BinaryIO], None]) -> str:
+        """Make or replace a file in the same folder, and return its path."""
+        pending = PendingFiles([os.path.join(os.path.dirname(self.path), name)], overwrite=True)
+        try:
+            with open(pending.parts[0], "wb") as out:
+                write(out)
+            pending.publish()
+        finally:
+            pending.discard()
+        return pending.paths[0]
+
+    def open(self, whole: bool = False) -> BinaryIO:
+        """The stored bytes, seekable. `whole` says that all of them will be read."""
+        self.check_unchanged()
+        return open(self.path, "rb")
+
+    def check_unchanged(self) -> None:
+        try:
+            now = os.stat(self.path)
+        except FileNotFoundError:
+            raise self.changed(None) from None
+        if (now.st_size, now.st_mtime_ns) != (self.size, self.modified_ns):
+            raise self.changed(now.st_size)
+
+    def changed(self, size: int | None) -> CorruptRecordError:
+        """The error for a file that now has this size, or is gone."""
+        if size is None:
+            return CorruptRecordError("the file has vanished since the dataset was made", Place(self.path))
+        cause = f"the file has changed since the dataset was made (it had {self.size} bytes and has {size})"
+        return CorruptRecordError(f"{cause}; make the dataset again to read it as it is now", Place(self.path))
