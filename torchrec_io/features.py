@@ -15,7 +15,7 @@ from .lazy import lazy
 
 Shape: TypeAlias = "tuple[int | None, ...]"
 
-ENCODINGS = ("raw", "zlib", "tensor")
+ENCODINGS = ("raw", "zlib", "tensor", "image")
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,10 +26,13 @@ class Feature:
         dtype: a NumPy or torch dtype or its name, `str` or `bytes`. A cast that would change an integer raises.
         shape: `()` for a scalar. `None` marks an axis that varies. A string names the feature that holds the shape.
         default: the value for records that lack the feature.
-        encoding: how an array is stored in bytes: `"raw"` (little-endian), `"zlib"` (raw, compressed) or `"tensor"`
-            (a TensorProto).
+        encoding: how an array is stored in bytes: `"raw"` (little-endian), `"zlib"` (raw, compressed), `"tensor"`
+            (a TensorProto) or `"image"` (a file such as a JPEG or PNG). The shape of an image is `(height, width,
+            channels)`, by default `(None, None, 3)`, with one more axis in front for a sequence of them.
         optional: records may lack the feature. They get `default` (else 0, NaN or empty), and a bool
             `<name>_present` tells them apart.
+        resize: stretch each image to the height and width in `shape`: True or `"bilinear"` (antialiased), or
+            `"nearest"` for masks and depth.
 
     Example:
         >>> Feature("float32", shape=(None, 80))
@@ -41,6 +44,7 @@ class Feature:
     default: Any = None
     encoding: str | None = None
     optional: bool = False
+    resize: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
@@ -50,6 +54,8 @@ class Feature:
             raise ValueError(f"encoding must be one of {ENCODINGS} or None, not {self.encoding!r}")
         if self.is_text and self.encoding not in (None, "tensor"):
             raise ValueError(f"encoding {self.encoding!r} needs a numeric dtype, not {self.dtype}")
+        if self.encoding == "image" or self.resize is not None:
+            self._settle_image()
         if not (self.encoding or self.is_ragged or isinstance(self.shape, str)) and self.shape.count(None) > 1:
             raise ValueError(f"shape {self.shape} cannot be worked out from a count of values; name a shape feature")
         if self.default is not None:
@@ -57,7 +63,7 @@ class Feature:
 
     def __repr__(self) -> str:
         chosen = [(f.name, getattr(self, f.name)) for f in fields(self)[1:] if getattr(self, f.name) != f.default]
-        return f"Feature({', '.join([repr(self.dtype), *(f'{name}={value!r}' for name, value in chosen)])})"
+        return f"Feature({', '.join([repr(self.dtype), *(f'{name}={_code(value)}' for name, value in chosen)])})"
 
     @lazy
     def is_text(self) -> bool:
@@ -112,6 +118,15 @@ class Feature:
         if len(values) != self.unit and (self.is_fixed or len(values) % max(self.unit, 1)):
             raise ValueError(f"default {default!r} does not fit shape {self.shape}")
         return values
+
+
+class Schema(dict[str, Feature]):
+    """Features by name, which print one a line as code."""
+
+    def __repr__(self) -> str:
+        return "".join(
+            ["{", *(f"\n    {name!r}: {feature!r}," for name, feature in self.items()), "\n" * bool(self), "}"]
+        )
 
 
 FeatureSpec: TypeAlias = "Iterable[str] | Mapping[str | EllipsisType, Feature | EllipsisType] | None"
@@ -201,6 +216,13 @@ def _frozen(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _code(value: Any) -> str:
+    """`repr`, except that NaN and the infinities can be evaluated too."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_code, value))}{',' * (len(value) == 1)})"
+    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
 def feature_like(value: Any) -> Feature:

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..arguments import whole_number
 from ..collate import PadCollate
 from ..columns import to_records
-from ..features import Feature, as_names
+from ..features import Feature, Schema, as_names
 from ..plan.buckets import TokenBudget
 from ..plan.order import DEFAULT_WINDOW
 from ..plan.packing import Packing
@@ -63,7 +63,7 @@ class Dataset(IterableDataset[Any]):
     @property
     def features(self) -> dict[str, Feature]:
         """The schema. Pass it as `features` to give another split the same one."""
-        return dict(self.source.features)
+        return Schema(self.source.features)
 
     @property
     def num_records(self) -> int:
@@ -95,11 +95,15 @@ class Dataset(IterableDataset[Any]):
         self._refuse_after("indexed", _ORDERING, "ds.indexed(), and leave order and batches to the DataLoader")
         return IndexedDataset(self.source)
 
-    def describe(self, sample: int | None = 10_000) -> Any:
-        """Statistics for each feature, from about `sample` records, or from all of them if it is None."""
+    def describe(self, sample: int | None = 10_000, *, batch_size: int = 32, max_tokens: int | None = None) -> Any:
+        """Statistics for each feature, from up to `sample` records, or from all of them if it is None.
+
+        The sample is drawn at random, or is the first records while there is no index. The share of padding is worked
+        out for batches of `batch_size` and of `max_tokens`, which by default holds about as many records.
+        """
         from ..explore.statistics import describe
 
-        return describe(self.source, sample)
+        return describe(self.source, sample, batch_size, max_tokens)
 
     def __repr__(self) -> str:
         from ..explore.view import as_text

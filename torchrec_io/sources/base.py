@@ -98,12 +98,13 @@ class Source(ABC):
             except TypeError:
                 raise SchemaError("is a scalar, so it has no length", feature=name) from None
 
-    def blocks(self, title: str) -> Iterator[np.ndarray]:
-        """Every record number in order, as many at a time as are good to read together, under a progress bar."""
+    def blocks(self, title: str, count: int | None = None) -> Iterator[np.ndarray]:
+        """Every record number (or the first `count`), as many at a time as are good to read together, under a bar."""
         size = int(min(max(_BLOCK_BYTES / self.layout.record_size, 1), _BLOCK_RECORDS))
-        with progress_bar(title, len(self), " records") as progress:
-            for start in range(0, len(self), size):
-                ids = np.arange(start, min(start + size, len(self)))
+        count = len(self) if count is None else count
+        with progress_bar(title, count, " records") as progress:
+            for start in range(0, count, size):
+                ids = np.arange(start, min(start + size, count))
                 yield ids
                 progress.update(len(ids))
 

@@ -13,7 +13,8 @@ from ..errors import Place, SchemaError
 from ..features import Feature, unify
 from ..lazy import lazy
 from ..plan.order import Layout, groups
-from .base import Derived, Names, digest
+from .base import Derived, Names, Source, digest
+from .subsets import Slice
 from .transforms import named
 
 
@@ -52,6 +53,10 @@ class Zipped(Derived):
     def prefetch(self, ids: np.ndarray) -> None:
         for part in self.parents:
             part.prefetch(ids)
+
+    def preview(self, count: int) -> Source:
+        starts = tuple(part.preview(count) for part in self.parents)
+        return self if starts == self.parents else Zipped(*(Slice(start, slice(count)) for start in starts))
 
     def lengths(self, name: str) -> np.ndarray:
         self.check_names([name])
@@ -110,6 +115,12 @@ class Concatenated(Derived):
     def prefetch(self, ids: np.ndarray) -> None:
         for number, where in groups(owner(self._firsts, ids)):
             self.parents[number].prefetch(ids[where] - self._firsts[number])
+
+    def preview(self, count: int) -> Source:
+        if all(part.preview(count) is part for part in self.parents):
+            return self
+        start = self.parent.preview(count)
+        return start if len(start) >= count else self
 
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         if any(len(part) and name in part.features and part.features[name].shape == () for part in self.parents):

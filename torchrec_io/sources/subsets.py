@@ -15,6 +15,7 @@ from ..plan.permute import key_of, permute
 from .base import Derived, Source, digest
 
 _AT_ONCE = 1 << 20
+_MOST_SKIPPED = 1000  # A preview holds the records before its own in memory too.
 
 
 def _runs(count: int) -> Iterator[np.ndarray]:
@@ -50,6 +51,13 @@ class Slice(_Subset):
 
     def parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return ids * self._range.step + self._range.start
+
+    def preview(self, count: int) -> Source:
+        first, stop, step = self._chosen.start or 0, self._chosen.stop or 0, self._chosen.step or 1
+        if min(first, stop, step) < 0 or first + count * step > count + _MOST_SKIPPED:
+            return self
+        start = self.parent.preview(first + count * step)
+        return self if start is self.parent else Slice(start, self._chosen)
 
 
 class _Chosen(_Subset):

@@ -52,7 +52,8 @@ class Mapped(Derived):
         return from_records(results)
 
     def preview(self, count: int) -> Source:
-        return Mapped(self.parent.preview(count), self._map.fn, self._map.rng)
+        start = self.parent.preview(count)
+        return self if start is self.parent else Mapped(start, self._map.fn, self._map.rng)
 
 
 class Renamed(Derived):
@@ -86,7 +87,8 @@ class Renamed(Derived):
 
     def preview(self, count: int) -> Source:
         start = self.parent.preview(count)
-        return Renamed(start, self._mapping) if self._mapping.keys() <= start.features.keys() else self
+        usable = start is not self.parent and self._mapping.keys() <= start.features.keys()
+        return Renamed(start, self._mapping) if usable else self
 
 
 class Enumerated(Derived):
@@ -110,7 +112,8 @@ class Enumerated(Derived):
         return super().lengths(name) if name == self._name else self.parent.lengths(name)
 
     def preview(self, count: int) -> Source:
-        return Enumerated(self.parent.preview(count), self._name)
+        start = self.parent.preview(count)
+        return self if start is self.parent else Enumerated(start, self._name)
 
 
 def named(columns: Columns, method: str) -> Columns:
