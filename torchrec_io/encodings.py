@@ -59,6 +59,12 @@ def _tensor(blobs: Blobs, feature: Feature) -> Decoded:
     return from_arrays([tensor_proto.parse(blobs.view(i), i) for i in range(len(blobs))], feature)
 
 
+def _image(blobs: Blobs, feature: Feature) -> Decoded:
+    from .images import decode_all  # Its libraries are an extra.
+
+    return Decoded(*decode_all(blobs, feature)) if len(blobs) else from_arrays([], feature)
+
+
 def from_arrays(arrays: list[np.ndarray], feature: Feature) -> Decoded:
     """One array for each bytes value, as `Decoded`."""
     if not arrays:
@@ -71,5 +77,10 @@ def from_arrays(arrays: list[np.ndarray], feature: Feature) -> Decoded:
     return Decoded(np.concatenate(arrays, axis=None), offsets_of(shapes.prod(axis=1)), shapes)
 
 
-DECODERS: dict[str, Callable[[Blobs, Feature], Decoded]] = {"raw": _raw, "zlib": _zlib, "tensor": _tensor}
+DECODERS: dict[str, Callable[[Blobs, Feature], Decoded]] = {
+    "raw": _raw,
+    "zlib": _zlib,
+    "tensor": _tensor,
+    "image": _image,
+}
 """Each raises `RowError` with the index of the bytes value at fault."""

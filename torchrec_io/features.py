@@ -61,6 +61,22 @@ class Feature:
         if self.default is not None:
             _ = self.filler
 
+    def _settle_image(self) -> None:
+        if self.resize not in (None, False, True, "bilinear", "nearest"):
+            raise ValueError(f"resize must be True, 'bilinear' or 'nearest' (the size goes in shape): {self.resize!r}")
+        object.__setattr__(self, "resize", "bilinear" if self.resize is True else self.resize or None)
+        if self.encoding != "image":
+            if self.resize:
+                raise ValueError("resize goes with encoding='image'")
+            return
+        object.__setattr__(self, "shape", shape := self.shape or (None, None, 3))
+        if isinstance(shape, str) or len(shape) < 3 or shape[-1] not in (None, 1, 2, 3, 4) or 0 in shape[-3:]:
+            raise ValueError(f"the shape of an image is (height, width, channels) with 1 to 4 channels, not {shape!r}")
+        if self.resize and None in shape[-3:-1]:
+            raise ValueError(f"resize needs a height and a width, but the shape is {shape}")
+        if self.resize == "bilinear" and self.dtype != "uint8":
+            raise ValueError(f"bilinear resizing gives uint8, not {self.dtype}; use resize='nearest' or cast in a map")
+
     def __repr__(self) -> str:
         chosen = [(f.name, getattr(self, f.name)) for f in fields(self)[1:] if getattr(self, f.name) != f.default]
         return f"Feature({', '.join([repr(self.dtype), *(f'{name}={_code(value)}' for name, value in chosen)])})"
