@@ -174,6 +174,8 @@ class PadCollate:
             padded = pad_arrays(column.rows(), axis, name, self.padding, allocate)
         else:
             padded = {"": column.values}
+        if feature and feature.length and not self.padding.truncate:
+            padded.pop("length", None)
         if feature and feature.dtype == "bfloat16":
             padded[""] = _tensor(padded[""]).bfloat16()
         return padded

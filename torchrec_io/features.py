@@ -33,6 +33,7 @@ class Feature:
             `<name>_present` tells them apart.
         resize: stretch each image to the height and width in `shape`: True or `"bilinear"` (antialiased), or
             `"nearest"` for masks and depth.
+        length: the feature that holds this one's length already, so that batches need no `<name>_length`.
 
     Example:
         >>> Feature("float32", shape=(None, 80))
@@ -45,6 +46,7 @@ class Feature:
     encoding: str | None = None
     optional: bool = False
     resize: Any = None
+    length: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", dtype_name(self.dtype))

@@ -1,0 +1,106 @@
+"""Kaldi archives and transcripts to sequence records and a text file that lines up with them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ..errors import Place, RecordError, SchemaError
+from ..progress import progress_bar
+from ..storage.atomic import PendingFiles
+from ..storage.paths import NOT_DATA, Files, find_files
+from ..text.ark import read_archive
+from ..text.lines import TextLineSource
+from ..tfrecord.opennmt import as_matrix, open_writer, serialized
+
+_BLANKS = re.compile(r"[ \t]+")
+
+
+class Converted(NamedTuple):
+    """The paths that were written, and how many utterances each holds."""
+
+    records: str
+    text: str | None
+    num_records: int
+
+
+def ark_to_records(
+    ark: Files,
+    out: str | os.PathLike[str],
+    txt: Files | None = None,
+    compression: str | None = None,
+    *,
+    encoding: str = "utf-8",
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Converted:
+    """Convert Kaldi archives (text, binary or compressed) to `<out>.records`, in their order and with their ids.
+
+    Nothing is written if anything is wrong, such as an id that is repeated or is on one side only.
+
+    Args:
+        ark: a path, a glob, a directory or a list of those. It is never a Kaldi specifier or a command.
+        txt: transcripts, one `id token token ...` a line, in any order. Line i of `<out>.txt` is then record i's.
+        compression: `"gzip"` writes `<out>.records.gz`.
+        encoding: of the transcripts. The output is UTF-8.
+    """
+    archives, prefix = find_files(ark, (*NOT_DATA, "*.scp"), storage_options), os.path.expanduser(out)
+    lines = None if txt is None else TextLineSource.open(txt, encoding=encoding, storage_options=storage_options)
+    text_path = None if lines is None else f"{prefix}.txt"
+    inputs = {os.path.realpath(file.path) for file in (*archives, *(lines.files if lines else ()))}
+    for path in (text_path, f"{prefix}.records", f"{prefix}.records.gz"):
+        if path and os.path.realpath(path) in inputs:
+            raise ValueError(f"{path!r} is an input, so it cannot be written; choose another `out`")
+    transcripts = {} if lines is None else _transcripts(lines)
+    text, done, depth = PendingFiles([text_path] if text_path else [], overwrite), dict[str, Place](), 0
+    try:
+        with (
+            open_writer(f"{prefix}.records", compression, overwrite) as writer,
+            progress_bar("Converting", len(transcripts) or None, " utterances") as progress,
+        ):
+            for key, matrix, place in (entry for archive in archives for entry in read_archive(archive)):
+                if done.setdefault(key, place) is not place:
+                    raise RecordError(f"utterance {key!r} is also at {done[key]}", place)
+                if lines and key not in transcripts:
+                    raise RecordError(f"utterance {key!r} has no transcript{_unused(transcripts, done)}", place)
+                try:
+                    writer.write(serialized(as_matrix(matrix, depth), key))
+                except SchemaError as error:
+                    raise SchemaError(f"utterance {key!r}: {error.cause}", place) from None
+                depth = matrix.shape[1] if len(matrix) else depth
+                progress.update()
+            if lines:
+                if spare := [key for key in transcripts if key not in done]:
+                    cause = f"utterance {spare[0]!r} is in no archive ({len(spare)} of the transcripts are in none)"
+                    raise RecordError(cause, lines.place(transcripts[spare[0]][0]))
+                text.append(0, "".join(f"{transcripts[key][1]}\n" for key in done).encode())
+        if text_path:
+            text.publish()
+    finally:
+        text.discard()
+    return Converted(writer.path, text_path, len(done))
+
+
+def _transcripts(lines: TextLineSource) -> dict[str, tuple[int, str]]:
+    """By id, the number of its line and its tokens between single spaces."""
+    found: dict[str, tuple[int, str]] = {}
+    for number, line in enumerate(_texts(lines)):
+        if words := line.split(maxsplit=1):
+            if words[0] in found:
+                raise RecordError(
+                    f"utterance {words[0]!r} is also at {lines.place(found[words[0]][0])}", lines.place(number)
+                )
+            found[words[0]] = number, _BLANKS.sub(" ", "".join(words[1:])).strip()
+    return found
+
+
+def _texts(lines: TextLineSource) -> Iterator[str]:
+    for ids in lines.blocks("Reading transcripts"):
+        yield from lines.read(ids)["text"].rows()
+
+
+def _unused(transcripts: Mapping[str, Any], done: Mapping[str, Any]) -> str:
+    """A hint, since ids that are spelled differently are the usual cause."""
+    return next((f"; the transcripts have ids such as {key!r}" for key in transcripts if key not in done), "")

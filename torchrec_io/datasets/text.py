@@ -1,0 +1,108 @@
+"""The datasets over text files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..features import FeatureSpec
+from ..storage.paths import Files
+from ..text.csv import CsvSource
+from ..text.libsvm import LibSVMSource
+from ..text.lines import TextLineSource
+from .base import Dataset
+
+
+class TextLineDataset(Dataset):
+    """`{"text": line}` for each line of text files, plain or compressed. Empty lines are kept.
+
+    Args:
+        files: a path, a glob, a directory, `name@N`, a URL, or a list of those.
+        skip: leave out this many lines at the start of each file.
+        comment: leave out the lines that start with this.
+        encoding: the files' encoding, or None to get `bytes`.
+        storage_options: for fsspec, if `files` are URLs.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        skip: int = 0,
+        comment: str | bytes | None = None,
+        *,
+        encoding: str | None = "utf-8",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(TextLineSource.open(files, skip, comment, encoding, storage_options))
+
+
+class CsvDataset(Dataset):
+    """The rows of CSV files, plain or compressed, as dicts. Columns are matched by name, in any order.
+
+    Args:
+        files: a path, a glob, a directory, `name@N`, a URL, or a list of those.
+        features: None to infer all columns from all rows, a list of names to infer those, or a dict of `Feature`s, in
+            which the entry `...: ...` infers the rest.
+        header: by default the first row names the columns, and is refused if it holds a number; True accepts it
+            anyway. For files with no header, a list of names, or False for those of `features` or else `column_0`...
+        delimiter: by default a comma, semicolon, tab or bar, as found in each file.
+        na_value: one or more values that mean "missing", as an empty field does.
+        float_dtype: the dtype of inferred columns that hold fractions.
+        decimal: `"."` or `","`. By default a point, except in files with semicolons that plainly use commas.
+        quote: the character that quotes fields, or None if there is none.
+        skip: leave out this many lines above each file's header.
+        empty_rows: `"skip"` or `"keep"` rows such as `,,`. By default they raise, unless every feature has a default.
+        encoding: the files' encoding.
+        storage_options: for fsspec, if `files` are URLs.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        features: FeatureSpec = None,
+        *,
+        header: bool | Iterable[str] | None = None,
+        delimiter: str | None = None,
+        na_value: str | Iterable[str] = (),
+        float_dtype: Any = "float64",
+        decimal: str | None = None,
+        quote: str | None = '"',
+        skip: int = 0,
+        empty_rows: str | None = None,
+        encoding: str = "utf-8",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        options = header, delimiter, na_value, float_dtype, decimal, quote, skip, empty_rows, encoding
+        super().__init__(CsvSource.open(files, features, *options, storage_options))
+
+
+class LibSVMDataset(Dataset):
+    """`label`, `indices` and `values` for each line of LibSVM files, and `qid` if they have it.
+
+    Indices come sorted, and the values of a repeated index are added up.
+
+    Args:
+        files: a path, a glob, a directory, `name@N`, a URL, or a list of those.
+        num_features: an index that would be this or more raises.
+        dtype: of the values.
+        label_dtype: by default int64 if every label is written as an integer, and else a float.
+        dense: give `values` as `num_features` numbers, and no `indices`.
+        zero_based: indices are used as written. If False they count from 1, and 1 is subtracted.
+        multilabel: `label` is a list, written with commas.
+        storage_options: for fsspec, if `files` are URLs.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        num_features: int | None,
+        dtype: Any = "float32",
+        label_dtype: Any = None,
+        *,
+        dense: bool = False,
+        zero_based: bool = True,
+        multilabel: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        options = dtype, label_dtype, dense, zero_based, multilabel
+        super().__init__(LibSVMSource.open(files, num_features, *options, storage_options))

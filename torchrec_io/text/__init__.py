@@ -1,0 +1,1 @@
+"""Text files: lines, CSV, LibSVM and vocabularies."""

@@ -1,0 +1,143 @@
+"""The start of a CSV file: its delimiter, its decimal mark and the names of its columns."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from ..blobs import Blobs
+from ..errors import RowError
+from .csv_rows import Cells, Dialect, Rows, find_rows, quote_fault, split
+from .decoding import decoded, excerpt
+from .numbers import FLOAT, INTEGER, parse_numbers
+from .scanning import Chunk, TextFault
+
+MAX_COLUMNS = 1_000_000
+SAMPLE = 1 << 18
+_SAMPLED_ROWS = 100
+_DELIMITERS = "\t;,|"  # Where several fit, the earlier is less likely to be part of a value.
+_TITLE = "if there is a title above the header, pass skip= with its count of lines"
+
+_LINE = re.compile(rb"[^\r\n]*(?:\r*\n|\r)")
+_DECIMAL_COMMA = re.compile(rb"\s*[-+]?(?![1-9]\d{0,2},\d{3}\s*$)\d+,\d+(?:[eE][-+]?\d+)?\s*")
+_DECIMAL_POINT = re.compile(rb"\s*[-+]?(?![1-9]\d{0,2}\.\d{3}\s*$)\d*\.\d+\s*")
+
+
+class Options(NamedTuple):
+    """The arguments of `CsvDataset` that decide how a file is split."""
+
+    header: bool | tuple[str, ...] | None
+    delimiter: str | None
+    quote: str | None
+    decimal: str | None
+    skip: int
+    encoding: str
+    na_values: tuple[str, ...]
+    empty_rows: str | None
+
+
+class Header(NamedTuple):
+    """A column without a name has "". `end` is where the rows of data start."""
+
+    dialect: Dialect
+    names: list[str]
+    end: int
+
+    def misfit(self, width: int, is_early: bool) -> str:
+        """Why a row of this width is refused."""
+        if width < 0:
+            return quote_fault(width)
+        counts = f"the row has {width} field{'s' * (width != 1)} where {len(self.names)} are expected"
+        cause = f"{counts}, with {self.dialect.delimiter!r} as the delimiter"
+        if width > len(self.names):
+            cause += "; a value with that in it, such as a number with a decimal comma, needs quotes"
+        return f"{cause}; {_TITLE}" if is_early else cause
+
+    def unnamed(self, column: int) -> str:
+        return f"column {column} has values but no name in the header; {_TITLE}, or else name them all in header=[...]"
+
+
+def read_header(chunk: Chunk, options: Options) -> Header | None:
+    """None if the chunk, which starts the file, does not have the whole first row. Raises `TextFault`."""
+    at = 0
+    for _ in range(options.skip):
+        if not (line := _LINE.match(chunk.buffer.data, at, chunk.size - (not chunk.is_last))):
+            return None
+        at = line.end()
+    if chunk.size < at + SAMPLE and not chunk.is_last:
+        return None
+    dialect = Dialect(options.delimiter or _delimiter(chunk, at, options.quote), options.quote)
+    rows = _sample(chunk, at, dialect)
+    if not len(rows.starts):
+        return None
+    first, width = int(rows.starts[0]), int(rows.widths[0])
+    if not 0 < width <= MAX_COLUMNS:
+        raise TextFault(first, quote_fault(width) if width < 0 else f"the row has over {MAX_COLUMNS} columns")
+    cells = _cells(chunk, rows.starts[rows.widths == width], dialect, width)
+    top = Blobs(chunk.buffer, cells.starts[0], cells.stops[0])
+    is_spaced = width > 1 and bool((chunk.buffer[top.starts[1:]] == ord(" ")).all())
+    dialect = dialect._replace(spaced=is_spaced, decimal=options.decimal or _decimal(cells, dialect))
+    if options.header is False:
+        return Header(dialect, [f"column_{i}" for i in range(width)], first)
+    if isinstance(options.header, tuple):
+        return Header(dialect, list(options.header), first)
+    return Header(
+        dialect, _names(top, cells.escaped[0], dialect, options, first), find_rows(chunk, first, dialect, 1).end
+    )
+
+
+def _sample(chunk: Chunk, at: int, dialect: Dialect) -> Rows:
+    """The first rows that are not blank."""
+    while True:
+        rows = find_rows(chunk, at, dialect, _SAMPLED_ROWS)
+        if not len(rows.starts) or not rows.empty.all():
+            return Rows(rows.starts[~rows.empty], rows.widths[~rows.empty], rows.empty[~rows.empty], rows.end)
+        at = rows.end
+
+
+def _delimiter(chunk: Chunk, at: int, quote: str | None) -> str:
+    """The one that splits the first row, and most others alike. Else one that splits most rows, under a title."""
+
+    def merit(delimiter: str) -> tuple[bool, float]:
+        widths = _sample(chunk, at, Dialect(delimiter, quote)).widths
+        if len(widths) and widths[0] > 1:
+            return True, float((widths == widths[0]).mean())
+        alike = max(collections.Counter(widths[widths > 1].tolist()).values(), default=0)
+        return False, alike if alike > 1 and 2 * alike >= len(widths) and delimiter != "|" else delimiter == ","
+
+    return max(_DELIMITERS, key=merit)
+
+
+def _cells(chunk: Chunk, starts: np.ndarray, dialect: Dialect, width: int) -> Cells:
+    records = Blobs(chunk.buffer, starts, np.full_like(starts, chunk.size))
+    return split(records, dialect.layout(range(width)), np.zeros_like(starts), width)
+
+
+def _decimal(cells: Cells, dialect: Dialect) -> str:
+    """Semicolons go with decimal commas, but 1,234 alone proves nothing."""
+    values = cells.blobs(slice(None))[:10_000].objects() if dialect.delimiter == ";" else ()
+    return "," if any(map(_DECIMAL_COMMA.fullmatch, values)) and not any(map(_DECIMAL_POINT.fullmatch, values)) else "."
+
+
+def _names(fields: Blobs, escaped: np.ndarray, dialect: Dialect, options: Options, at: int) -> list[str]:
+    kinds = parse_numbers(fields, np.frombuffer(dialect.decimal.encode(), np.uint8))
+    numeric = (kinds.kinds & (INTEGER | FLOAT) != 0) & np.isfinite(kinds.floats)
+    if options.header is None and numeric.any():
+        cause = f"the first row has the number {excerpt(fields, int(numeric.argmax()))}, so it may not be a header"
+        raise TextFault(at, f"{cause}; pass header=False if it is data, or header=True if it names the columns")
+    try:
+        texts = decoded(fields, options.encoding)
+    except RowError as error:
+        raise TextFault(at, f"the header {error.cause}") from None
+    quote = dialect.quote or ""
+    names = [(text.replace(2 * quote, quote) if doubled else text).strip() for text, doubled in zip(texts, escaped)]
+    if any("\0" in name for name in names):
+        raise TextFault(at, "the header has NUL bytes, so the file is binary or UTF-16; save it as UTF-8 text")
+    names[0] = names[0] or "column_0"  # The index of a data frame.
+    for name, count in collections.Counter(filter(None, names)).items():
+        if count > 1:
+            raise TextFault(at, f"{count} columns are named {name!r}; pass skip=1 and new names in header=[...]")
+    return names
