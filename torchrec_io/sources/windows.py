@@ -1,0 +1,176 @@
+"""Windows of an episode's steps as records."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ..columns import Column, Columns, objects, offsets_of, owner, side_name
+from ..cuts import Cut, take_steps
+from ..errors import SchemaError, nearest
+from ..features import Feature, as_names
+from ..lazy import lazy
+from ..plan.order import Layout
+from .base import Derived, Names, Source, digest
+from .subsets import Slice
+
+MAX_SIZE = 1 << 24
+_PADS = (None, "start", "end", "both")
+
+
+class Windows(Derived):
+    """Windows are numbered episode by episode. Steps past an edge repeat the step at that edge."""
+
+    def __init__(self, parent: Source, size: int, stride: int, over: str | Iterable[str], pad: str | None) -> None:
+        super().__init__(parent)
+        self._size, self._stride, self._over, self._pad = size, stride, as_names(over), pad
+        if pad not in _PADS:
+            raise ValueError(f"pad must be one of {_PADS}, not {pad!r}")
+        if not self._over or not all(isinstance(prefix, str) for prefix in self._over):
+            raise TypeError(f"over must be the prefix of some features' names, or a list of prefixes, not {over!r}")
+        if max(size, stride) > MAX_SIZE:
+            raise ValueError(f"size and stride may be at most {MAX_SIZE}, but they are {size} and {stride}")
+        self._before, self._after = ((size - 1) * (pad in (edge, "both")) for edge in ("start", "end"))
+
+    @lazy
+    def _stepped(self) -> tuple[str, ...]:
+        features = self.parent.features
+        names = [name for name in features if name.startswith(self._over)]
+        if "" in self._over:
+            names = [name for name in names if features[name].shape != ()]
+        for prefix in self._over if len(self.parent) else ():
+            if not any(name.startswith(prefix) for name in names):
+                raise SchemaError(f"over={prefix!r} starts the name of no step feature; {nearest(prefix, features)}")
+        for name in names:
+            if len(features[name].shape) <= 3 * (features[name].encoding == "image"):
+                cause = f"is {features[name]}, which has no axis of steps; give it one in `features`, or rename it"
+                raise SchemaError(cause, feature=name)
+        return tuple(names)
+
+    @lazy
+    def _mask_name(self) -> str:
+        return side_name(self._over[0].rstrip("/_.") or "steps", "mask", self.parent.features)
+
+    @lazy
+    def features(self) -> dict[str, Feature]:
+        features = dict(self.parent.features)
+        for name in self._stepped:
+            if not (features[name].is_ragged or isinstance(features[name].shape, str)):
+                features[name] = replace(features[name], shape=(self._size, *features[name].shape[1:]), default=None)
+        return {**features, self._mask_name: Feature("bool", (self._size,))} if self._pad else features
+
+    @lazy
+    def _lengths(self) -> np.ndarray:
+        """Each episode's steps, from the feature that tells them most cheaply. Reading checks the others against it."""
+        if not len(self.parent):
+            return np.zeros(0, np.int64)
+        features = self.parent.features
+        name = min(self._stepped, key=lambda name: _cost(features[name]))
+        first = features[name].shape[0]
+        return np.full(len(self.parent), first) if isinstance(first, int) else self._measure(name)
+
+    def _measure(self, name: str) -> np.ndarray:
+        return self.parent.lengths(name)
+
+    @lazy
+    def _firsts(self) -> np.ndarray:
+        spare = self._lengths + self._before + self._after - self._size
+        return offsets_of((spare // self._stride + 1).clip(0) * (self._lengths > 0))
+
+    @lazy
+    def layout(self) -> Layout:
+        self._warn_of_short_episodes()
+        return self.parent.layout.with_counts(np.diff(self._firsts[self.parent.layout.firsts]))
+
+    def _warn_of_short_episodes(self) -> None:
+        if short := np.count_nonzero((np.diff(self._firsts) == 0) & (self._lengths > 0)):
+            cause = f"{short} of {len(self._lengths)} episodes have fewer than {self._size} steps and give no window"
+            warnings.warn(f"{cause}; use pad= to keep them, or filter_length to leave them out", stacklevel=2)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.parent.fingerprint, "windows", self._size, self._stride, self._over, self._pad)
+
+    def parent_ids(self, ids: np.ndarray) -> np.ndarray:
+        return owner(self._firsts, ids)
+
+    def prefetch(self, ids: np.ndarray) -> None:
+        episodes = self.parent_ids(ids)
+        self.parent.prefetch(episodes[np.sort(np.unique(episodes, return_index=True)[1])])
+
+    def preview(self, count: int) -> Source:
+        episodes = 1
+        while "layout" not in vars(self):
+            start = Slice(self.parent.preview(episodes), slice(episodes))
+            windows = _FirstWindows(start, self._size, self._stride, self._over, self._pad)
+            if len(windows) >= count or len(start) < episodes:
+                return windows
+            episodes *= 4
+        return self
+
+    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+        if not len(ids):
+            return {name: Column(np.empty(0, object), loose=True) for name in names or self.features}
+        if not 0 <= ids.min() <= ids.max() < self._firsts[-1]:
+            raise IndexError(f"a record number is outside the {self._firsts[-1]} windows")
+        episodes = self.parent_ids(ids)
+        lengths = self._lengths[episodes]
+        steps = ((ids - self._firsts[episodes]) * self._stride - self._before)[:, None] + np.arange(self._size)
+        inside = steps.clip(0, lengths[:, None] - 1)
+        wanted = list(self.features if names is None else names)
+        own = [name for name in wanted if name in self.parent.features]
+        columns = self._read_steps(ids, episodes, own, seeds, inside) if own else {}
+        if self._pad:
+            columns[self._mask_name] = Column(steps == inside)
+        return {name: columns[name] for name in wanted}
+
+    def _read_steps(
+        self, ids: np.ndarray, episodes: np.ndarray, names: list[str], seeds: np.ndarray, steps: np.ndarray
+    ) -> Columns:
+        """Windows that overlap are read as one run, so that their steps are decoded once."""
+        heads = runs = np.arange(len(ids))
+        starts, stops = steps[:, 0].copy(), steps[:, -1] + 1
+        if not self.has_maps:  # A map may give each window something else.
+            order = ids.argsort()
+            apart = (np.diff(episodes[order]) != 0) | (starts[order[1:]] >= stops[order[:-1]])
+            if not apart.all():
+                runs = np.empty_like(order)
+                runs[order] = offsets_of(apart)
+                heads = order[np.append(True, apart)]
+                starts, stops = starts[heads], stops[order[np.append(apart, True)]]
+        cut = Cut(self._stepped, starts, stops - starts, self._lengths[episodes[heads]])
+        columns = self.parent.draw_cut(episodes[heads], names, seeds[heads], cut)
+
+        is_ready = len(heads) == len(ids) and (cut.counts == self._size).all()
+        within, bounds = (steps - starts[runs, None]).ravel(), np.arange(len(ids) + 1) * self._size
+        for name, column in columns.items():
+            if name in self._stepped:
+                column = column if is_ready else take_steps(column, runs, within, bounds)
+                if column.offsets and not self.features[name].is_ragged:
+                    values = column.values.reshape(len(ids), self._size, *column.values.shape[1:])
+                    column = Column(values, (), column.present)
+            elif len(heads) < len(ids):
+                column = column.take(runs)
+                if self.features[name].is_irregular:  # Its arrays would be shared among the windows.
+                    column.values = objects([array.copy() for array in column.values])
+            columns[name] = column
+        return columns
+
+
+class _FirstWindows(Windows):
+    """The windows of a few episodes, which are measured without measuring the rest."""
+
+    def _measure(self, name: str) -> np.ndarray:
+        return np.concatenate(list(Source.scan_lengths(self.parent, name)))
+
+    def _warn_of_short_episodes(self) -> None:
+        pass
+
+
+def _cost(feature: Feature) -> tuple[bool, ...]:
+    """Sorts a fixed count of steps first, then plain numbers, and what has to be decoded last."""
+    varies = not isinstance(feature.shape[0], int)
+    return varies, feature.is_irregular or feature.is_ragged, bool(feature.encoding), feature.is_text, feature.unit > 1
