@@ -15,10 +15,11 @@ def usable_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         machine = min(machine, math.ceil(int(quota) / int(period)))
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    return max(1, min(allowed, machine) // _local_ranks())
+    return max(1, min(allowed, machine) // local_ranks())
 
 
-def _local_ranks() -> int:
+def local_ranks() -> int:
+    """How many ranks share this machine."""
     for name in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"):
         if os.environ.get(name, "").isdigit():
             return max(1, int(os.environ[name]))

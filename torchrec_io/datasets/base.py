@@ -30,6 +30,7 @@ from ..runtime.transport import for_sending
 from ..sources.base import Source
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
 from ..sources.transforms import Enumerated, Map, Mapped, Renamed
+from ..sources.windows import Windows
 from .indexed import IndexedDataset
 
 _BATCHING = ("pack", "batch")
@@ -105,6 +106,10 @@ class Dataset(IterableDataset[Any]):
 
         return describe(self.source, sample, batch_size, max_tokens)
 
+    def save_index(self) -> list[str]:
+        """Write the index beside the data, so that other machines start without a scan. Returns the paths written."""
+        return self.source.save_index()
+
     def __repr__(self) -> str:
         from ..explore.view import as_text
 
@@ -165,16 +170,17 @@ class Dataset(IterableDataset[Any]):
         self._refuse_after("enumerate", ("mix", "shuffle", "repeat", *_BATCHING))
         return self._with(source=Enumerated(self.source, name))
 
-    def windows(self, size: int, stride: int = 1, over: str = "steps/", *, pad: str | None = None) -> Dataset:
+    def windows(
+        self, size: int, stride: int = 1, over: str | Iterable[str] = "steps/", *, pad: str | None = None
+    ) -> Dataset:
         """Make each window of `size` steps of an episode a record.
 
         Args:
             stride: the steps from one window's start to the next.
-            over: the prefix of the features whose first axis is the steps. Other features are repeated.
-            pad: `"start"`, `"end"` or `"both"` adds the windows that reach past that edge of the episode, and a mask.
+            over: the prefix (or prefixes) of the features whose first axis is the steps. Other features are repeated.
+            pad: `"start"`, `"end"` or `"both"` adds the windows that reach past that edge of the episode. They repeat
+                the step at the edge, and `steps_mask` is false there.
         """
-        from ..sources.windows import Windows
-
         self._refuse_after("windows", _ORDERING)
         size, stride = whole_number(size, "size", 1), whole_number(stride, "stride", 1)
         return self._with(source=Windows(self.source, size, stride, over, pad))

@@ -21,6 +21,8 @@ class TFRecordDataset(Dataset):
         raw: give `{"record": bytes}` for each payload, whatever it holds.
         skip_damaged: leave out up to this many damaged records or stretches, with a warning, instead of
             raising. `damaged` lists them.
+        index: the index files of DALI or of the `tfrecord` package, one for each data file and spelled as `files` is.
+            With `raw` or a `Feature` for every name they save the scan. They are checked against the data.
         storage_options: for fsspec, if `files` are URLs.
     """
 
@@ -31,9 +33,10 @@ class TFRecordDataset(Dataset):
         *,
         raw: bool = False,
         skip_damaged: int = 0,
+        index: Files | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._files = TFRecordSource.open(files, features, raw, skip_damaged, storage_options)
+        self._files = TFRecordSource.open(files, features, raw, skip_damaged, storage_options, index)
         super().__init__(self._files)
 
     @property

@@ -14,6 +14,7 @@ import numpy as np
 from ..padding import Allocate
 from ..plan.plan import Position, Turns, Work
 from ..plan.steps import Share
+from .lookahead import announced
 from .pipeline import Pipeline
 from .threads import default_threads, map_ahead
 
@@ -104,12 +105,13 @@ def read_blocks(
         _warn_of_repeats(plan.steps(plan.rebase(start, share), share).repeated, share)
     record_size = source.layout.record_size
     most = min(_TASK_BYTES / record_size, _TASK_RECORDS)
+    if source.layout.whole and plan.order.is_windowed:  # Tasks that spanned windows would need all their files at once.
+        most = min(most, plan.order.window / 8)
     least = 1 if pipeline.has_maps else min(most / 8, 256)
     wanted = least  # Records for the next task; it follows how long the last one took.
 
     def tasks() -> Iterator[Work]:
-        for work in plan.walk(start, share, turns):
-            source.prefetch(work.ids)
+        for work in announced(plan.walk(start, share, turns), source, plan.order, share.world * turns.workers, least):
             first, per_step = 0, len(work.ids) / len(work.steps)
             while first < len(work.steps):
                 stop = min(first + max(round(wanted / per_step), 1), len(work.steps))
@@ -117,7 +119,10 @@ def read_blocks(
                 first = stop
 
     def make(work: Work) -> list[Any]:
-        items = pipeline.make(work, allocate)
+        try:
+            items = pipeline.make(work, allocate)
+        except StopIteration as error:  # It would end the user's loop as if the pass were complete.
+            raise RuntimeError("a map raised StopIteration") from error
         return [finish(item) for item in items] if finish else items
 
     def run(work: Work) -> Block:
@@ -142,7 +147,10 @@ def read_blocks(
         yield run(work)
         threads = default_threads(workers, pipeline.has_maps) if pipeline.threads is None else pipeline.threads
         ahead = int(max(1, min(2 * threads, _AHEAD_BYTES / (len(work.ids) * record_size))))
-        yield from map_ahead(run, queue, threads, ahead)
+        try:
+            yield from map_ahead(run, queue, threads, ahead)
+        finally:
+            source.end_lap(last=True)
 
 
 def from_start(position: Position) -> Position:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..columns import WHOLE, Columns
-from ..errors import Place, SchemaError, unknown_feature
+from ..cuts import Cut, joined
+from ..errors import Place, RowError, SchemaError, unknown_feature
 from ..features import Feature
 from ..lazy import lazy, without_lazy
 from ..plan.order import Layout
@@ -66,8 +67,33 @@ class Source(ABC):
         """`read`, with a seed for each record in case a map wants random numbers."""
         return self.read(ids, names)
 
+    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
+        """`draw`, with only some steps of some features. A source that can avoid reading the others overrides it."""
+        is_new = np.append(True, (ids[1:] != ids[:-1]) | self.has_maps)
+        heads, rows = np.flatnonzero(is_new), is_new.cumsum() - 1
+        parts = []
+        for span in self.spans(len(heads)):
+            columns = self.draw(ids[heads[span]], names, seeds[heads[span]])
+            where = slice(*rows.searchsorted([span.start, span.stop]))
+            try:
+                parts.append(cut.of(where).apply(columns, rows[where] - span.start))
+            except RowError as error:
+                raise error.at(self.place(int(ids[where][error.row]))) from None
+        return joined(parts)
+
     def prefetch(self, ids: np.ndarray) -> None:  # noqa: B027
         """A hint that records near these will be read soon. It must not wait."""
+
+    def save_index(self) -> list[str]:
+        """Write the index of each set of files beside it, and return the paths written."""
+        if not self.parents:
+            raise ValueError("this format has no index to save")
+        return [path for parent in self.parents for path in parent.save_index()]
+
+    def end_lap(self, last: bool) -> None:
+        """An iterator has been once round the data. After its last lap, or if it is dropped, prefetching stops."""
+        for parent in self.parents:
+            parent.end_lap(last)
 
     def preview(self, count: int) -> Source:
         """A source that starts with the same `count` records, and is quick to open if this one is not."""
@@ -100,13 +126,16 @@ class Source(ABC):
 
     def blocks(self, title: str, count: int | None = None) -> Iterator[np.ndarray]:
         """Every record number (or the first `count`), as many at a time as are good to read together, under a bar."""
-        size = int(min(max(_BLOCK_BYTES / self.layout.record_size, 1), _BLOCK_RECORDS))
         count = len(self) if count is None else count
         with progress_bar(title, count, " records") as progress:
-            for start in range(0, count, size):
-                ids = np.arange(start, min(start + size, count))
-                yield ids
-                progress.update(len(ids))
+            for span in self.spans(count):
+                yield np.arange(span.start, span.stop)
+                progress.update(span.stop - span.start)
+
+    def spans(self, count: int) -> Iterator[slice]:
+        """`count` records, cut into as many at a time as are good to read together."""
+        size = int(min(max(_BLOCK_BYTES / self.layout.record_size, 1), _BLOCK_RECORDS))
+        return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
     def check_names(self, names: Sequence[str]) -> None:
         for name in names:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, BinaryIO
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
@@ -13,14 +13,19 @@ from ..errors import CorruptRecordError, Place, RowError
 from ..lazy import lazy, without_lazy
 from ..plan.order import Layout
 from ..storage import cache
-from ..storage.index import FileScan, Index, is_quick_to_open
+from ..storage.index import FileScan, Index, is_at_hand, is_quick_to_open
 from ..storage.paths import DataFile
 from ..storage.scratch import Memo
 from .base import Names, Source
 
+T = TypeVar("T")
+
 
 class FileSource(Source):
     """A format supplies `index_key`, `compression`, `scan`, `features` and `decode`."""
+
+    has_checksums = False
+    """Whether `decode` notices any damage. If not, a copy in the cache is checked before it is first used."""
 
     def __init__(self, files: Sequence[DataFile]) -> None:
         super().__init__()
@@ -32,6 +37,15 @@ class FileSource(Source):
     @abstractmethod
     def index_key(self) -> Any:
         """The format, its version and every option that `scan` depends on."""
+
+    @property
+    def saved_keys(self) -> Sequence[Any]:
+        """The `index_key`s whose saved indexes will do, best first."""
+        return [self.index_key]
+
+    def known_scan(self, file: DataFile) -> FileScan | None:
+        """What `scan` would give for an uncompressed file, if the format can tell without reading it through."""
+        return None
 
     @abstractmethod
     def compression(self, file: DataFile) -> str | None:
@@ -54,11 +68,26 @@ class FileSource(Source):
 
     def preview(self, count: int) -> Source:
         """Unless the index is there or quick to build, the start of the data, with features inferred from it alone."""
-        if "index" in vars(self) or is_quick_to_open(self.files, self):
+        if self.sampled is not None and count <= self.sampled:
+            return self
+        if ("index" in vars(self) and is_at_hand(self.files)) or is_quick_to_open(self.files, self):
             return self
         start = object.__new__(type(self))
         vars(start).update(without_lazy(self), sampled=count, memo=Memo())
+        if "index" in vars(self):
+            vars(start)["features"] = self.features
         return start
+
+    def save_index(self) -> list[str]:
+        """Write the index beside the data, where other machines will find it, and return the paths written."""
+        return Index.of(self.files, self, use_saved=False).save(self.index_key)
+
+    def prefetch(self, ids: np.ndarray) -> None:
+        self.index.reader.prefetch(ids, self.index.ranges)
+
+    def end_lap(self, last: bool) -> None:
+        if "index" in vars(self):
+            self.index.reader.end_lap(last)
 
     @lazy
     def layout(self) -> Layout:
@@ -72,10 +101,14 @@ class FileSource(Source):
         return self.index.place(record)
 
     def read(self, ids: np.ndarray, names: Names = None) -> Columns:
+        return self.placing(ids, lambda: self.decode(ids, list(self.features) if names is None else names))
+
+    def placing(self, ids: np.ndarray, read: Callable[[], T]) -> T:
+        """Run `read`, which reads these records, and give a `RowError` its place."""
         restaged: set[int] = set()
         while True:
             try:
-                return self.decode(ids, list(self.features) if names is None else names)
+                return read()
             except RowError as error:
                 file = int(owner(self.index.firsts, ids[error.row]))
                 if error.kind is not CorruptRecordError or file in restaged or not self.index.reader.restage(file):

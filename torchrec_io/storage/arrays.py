@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from isal import isal_zlib
@@ -22,7 +23,7 @@ class Arrays(NamedTuple):
     arrays: dict[str, np.ndarray]
 
 
-def write_arrays(out: BinaryIO, note: Any, arrays: Mapping[str, np.ndarray | Iterable[np.ndarray]]) -> None:
+def write_arrays(out: Any, note: Any, arrays: Mapping[str, np.ndarray | Iterable[np.ndarray]]) -> None:
     """Write the arrays (each whole or in pieces), the JSON, its size, a checksum and the magic bytes."""
     crc, lengths = 0, dict.fromkeys(arrays, 0)
     for name, pieces in arrays.items():
@@ -36,24 +37,29 @@ def write_arrays(out: BinaryIO, note: Any, arrays: Mapping[str, np.ndarray | Ite
     out.write(footer + isal_zlib.crc32(footer, crc).to_bytes(4, "little") + _MAGIC)
 
 
-def read_arrays(path: Path) -> Arrays | None:
-    """The file's content, or None if it is absent or damaged."""
+def read_arrays(path: Path, size: int | None = None) -> Arrays | None:
+    """The content of the file (or of its first `size` bytes), or None if it is absent or damaged."""
     try:
         with open(path, "rb") as file:
-            size, crc = os.fstat(file.fileno()).st_size, 0
+            size, crc = os.fstat(file.fileno()).st_size if size is None else size, 0
             if size < 16:
                 return None
             for at in range(0, size - 8, _CHUNK):
                 crc = isal_zlib.crc32(file.read(min(_CHUNK, size - 8 - at)), crc)
-            if file.read() != crc.to_bytes(4, "little") + _MAGIC:
+            if file.read(8) != crc.to_bytes(4, "little") + _MAGIC:
                 return None
             file.seek(0)
-            data = map_file(file.fileno(), size) if size > _CHUNK else np.frombuffer(file.read(), np.uint8)
+            data = map_file(file.fileno(), size) if size > _CHUNK else np.frombuffer(file.read(size), np.uint8)
     except FileNotFoundError:
         return None
-    note, lengths = json.loads(data[-16 - int.from_bytes(data[-16:-8].tobytes(), "little") : -16].tobytes())
-    arrays, at = {}, 0
-    for name, length in lengths.items():
-        arrays[name] = data[at : at + 8 * length].view(np.int64)
-        at += 8 * length
-    return Arrays(note, arrays)
+    try:
+        end = size - 16 - int.from_bytes(data[-16:-8].tobytes(), "little")
+        note, lengths = json.loads(data[max(end, 0) : -16].tobytes())
+        if any(type(length) is not int or length < 0 for length in lengths.values()):
+            return None
+    except (ValueError, TypeError, AttributeError, RecursionError):  # Its checksum is right, but we did not write it.
+        return None
+    if 8 * sum(lengths.values()) != end:
+        return None
+    bounds = itertools.pairwise(itertools.accumulate(lengths.values(), initial=0))
+    return Arrays(note, {name: data[8 * a : 8 * b].view(np.int64) for name, (a, b) in zip(lengths, bounds)})

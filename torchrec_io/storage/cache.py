@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import filelock
 import platformdirs
@@ -18,11 +19,11 @@ import platformdirs
 from .arrays import Arrays, read_arrays, write_arrays
 from .scratch import user_temp_directory
 
-VERSION = 1
+VERSION = 2
 DEFAULT_LIMIT = 32 << 30
 _ENTRY = re.compile(r"[a-z]+-[0-9a-f]{32}(\.part)?")
-
-_unswept: dict[Path, int] = {}
+COPY = "plain"
+"""The kind of the entries that are copies of files."""
 
 
 def directory() -> Path:
@@ -67,7 +68,7 @@ def entries() -> list[tuple[Path, os.stat_result]]:
 def lock(path: Path, wait: bool = True) -> filelock.BaseFileLock:
     """The lock for making an entry. Entries of a kind share 256 lock files, so never nest two of one kind."""
     kind, digest = path.name.split("-")
-    return filelock.FileLock(path.parent / "locks" / f"{kind}-{digest[:2]}", timeout=-1 if wait else 0)
+    return filelock.FileLock(path.parent / "locks" / f"{kind}-{digest[:2]}", -1 if wait else 0, poll_interval=0.01)
 
 
 def touch(path: Path) -> bool:
@@ -81,41 +82,125 @@ def touch(path: Path) -> bool:
     return True
 
 
-def make_room(size: int) -> None:
-    """Remove the least recently used entries until `size` more bytes fit.
+def clear() -> int:
+    """Remove every entry that is not being written, and return the bytes freed. Running readers make theirs again."""
+    with _ledger(directory()):
+        return sum(status.st_size for path, status in entries() if _remove(path))
 
-    Listing the directory is slow, so a sweep frees a little extra and the next waits until that is used up.
-    """
-    root, allowed = directory(), limit()
-    _unswept[root] = _unswept.get(root, allowed) + size
-    if _unswept[root] <= allowed // 64:
-        return
-    _unswept[root] = 0
-    found = entries()
-    excess = sum(status.st_size for _, status in found) + size + allowed // 64 - allowed
-    for path, status in found:
-        if excess > 0 and (path.suffix != ".part" or status.st_mtime < time.time() - 3600):
+
+class Part:
+    """An entry while it is written. Its length on the disk is the room that it has taken, so all processes count it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._room, self.size = path, 0, 0
+        with _ledger(path.parent), _explained(path):
             path.unlink(missing_ok=True)
-            excess -= status.st_size
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)  # Tells it from what a killed process has left.
+
+    def reserve(self, size: int) -> bool:
+        """Take room for `size` bytes in all. False if that has to wait for other copies that are being written."""
+        if size <= self._room:
+            return True
+        size = max(size, min(self._room + self._room // 8, self._room + limit() // 64))
+        with _explained(self._path), _ledger(self._path.parent) as ledger:
+            counted, more = os.pread(ledger, 24, 0), size - self._room
+            used = int(counted) if counted.strip().isdigit() else limit()
+            if used + more > limit():
+                used, busy = _sweep(limit() - more, self._path)
+                if busy and used + more > limit() and self._path.name.startswith(COPY):
+                    return False
+            os.pwrite(ledger, b"%24d" % (used + more), 0)
+            os.ftruncate(self._descriptor, size)
+        self._room = size
+        return True
+
+    def write(self, data: Any) -> None:
+        rest = memoryview(data)
+        if rest.nbytes:
+            rest = rest.cast("B")
+            self.reserve(self.size + len(rest))
+            with _explained(self._path):
+                while rest:
+                    written = os.write(self._descriptor, rest)
+                    self.size, rest = self.size + written, rest[written:]
+
+    def publish(self) -> None:
+        with _ledger(self._path.parent), _explained(self._path):  # A sweep must see it under one name or the other.
+            os.ftruncate(self._descriptor, self.size)
+            self._path.replace(self._path.with_suffix(""))
+
+    def close(self) -> None:
+        """Drop it, unless it has been published."""
+        if self._descriptor >= 0:
+            self._path.unlink(missing_ok=True)
+            os.close(self._descriptor)
+            self._descriptor = -1
+
+
+def writing(path: Path) -> contextlib.closing[Part]:
+    """Write an entry, which appears only when it is published. Hold its lock."""
+    return contextlib.closing(Part(path.with_suffix(".part")))
 
 
 @contextlib.contextmanager
-def publishing(path: Path) -> Iterator[BinaryIO]:
-    """Write an entry, which appears only when it is whole. Hold its lock."""
-    part = path.with_suffix(".part")
+def _ledger(root: Path) -> Iterator[int]:
+    """The locked file that counts the bytes in use. It may count too many, which the next sweep puts right."""
+    (root / "locks").mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(root / "locks" / "ledger", os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        with open(part, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as out:
-            yield out
-        part.replace(path)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
-            advice = "free some space, or set TORCHREC_IO_CACHE to another directory"
-            raise OSError(
-                error.errno, f"the cache in {path.parent} is out of room ({error.strerror}); {advice}"
-            ) from None
-        raise
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
     finally:
-        part.unlink(missing_ok=True)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a forked child has the descriptor too.
+        os.close(descriptor)
+
+
+def _sweep(allowed: int, own: Path) -> tuple[int, bool]:
+    """Remove entries until `allowed` bytes are left. Returns the bytes left, and whether others are writing copies.
+
+    An index costs a pass over all its files, so the recent ones go last. Listing is slow, so a little extra is freed.
+    """
+    found, spared, busy = entries(), {}, False
+    used, room = sum(status.st_size for _, status in found), limit() // 4
+    target = allowed - limit() // 64 if used > allowed else allowed
+    for path, status in reversed(found):
+        if room > 0 and not path.name.startswith(COPY):
+            spared[path], room = True, room - status.st_size
+    for path, status in sorted(found, key=lambda pair: (pair[0].suffix != ".part", pair[0] in spared)):
+        if path.suffix == ".part":
+            wanted = path != own
+        else:
+            wanted = used > (allowed if path in spared else target) and not (path in spared and busy)
+        if wanted and _remove(path):
+            used -= status.st_size
+        elif wanted and path.name.startswith(COPY):
+            busy = True
+    return used, busy
+
+
+def _remove(path: Path) -> bool:
+    try:
+        if path.suffix == ".part":
+            with open(path, "rb") as part:
+                fcntl.flock(part, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        path.unlink()
+    except BlockingIOError:
+        return False
+    except FileNotFoundError:
+        pass
+    return True
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+            raise
+        advice = "free some space, lower TORCHREC_IO_CACHE_LIMIT, or set TORCHREC_IO_CACHE to another directory"
+        raise OSError(error.errno, f"the cache in {path.parent} is out of room ({error.strerror}); {advice}") from None
 
 
 def arrays(path: Path, build: Callable[[], tuple[Any, Any]], wait: bool = True) -> Arrays:
@@ -128,9 +213,9 @@ def arrays(path: Path, build: Callable[[], tuple[Any, Any]], wait: bool = True) 
             if found := read_arrays(path):
                 break
             note, content = build()
-            with publishing(path) as out:
+            with writing(path) as out:
                 write_arrays(out, note, content)
-                make_room(out.tell())
+                out.publish()
             if found := read_arrays(path):
                 break
     return found

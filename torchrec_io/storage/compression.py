@@ -8,10 +8,11 @@ from typing import Any, BinaryIO
 from isal import isal_zlib
 
 from ..errors import CorruptRecordError, Place
-from .paths import DataFile
+from .datafile import DataFile
 
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _CHUNK = 1 << 18
+_MOST_RATIO, _ANY_RATIO_BYTES = 200, 1 << 30
 
 
 def compression_by_magic(start: bytes) -> str | None:
@@ -23,27 +24,30 @@ def compression_by_magic(start: bytes) -> str | None:
     return None
 
 
-def open_plain(file: DataFile, compression: str | None) -> BinaryIO:
+def open_plain(file: DataFile, compression: str | None, whole: bool = False) -> BinaryIO:
     """The file's bytes as a stream, inflated if need be."""
-    return io.BufferedReader(_Inflater(file, compression)) if compression else file.open()
+    return inflated(file.open(whole), file.path, compression)
+
+
+def inflated(stored: BinaryIO, path: str, compression: str | None) -> BinaryIO:
+    """The plain bytes of an open stream, which closing them closes."""
+    return io.BufferedReader(_Inflater(stored, path, compression)) if compression else stored
 
 
 class _Inflater(io.RawIOBase):
     """Reads streams that follow one another as one. Unlike `gzip`, it takes ZLIB too and names the damaged place."""
 
-    def __init__(self, file: DataFile, compression: str) -> None:
-        self._path, self._compression = file.path, compression
+    def __init__(self, stored: BinaryIO, path: str, compression: str) -> None:
+        self._stored, self._path, self._compression = stored, path, compression
         self._stream: Any = None
         self._pending = b""
         self._inflated = 0
-        self._stored = file.open()
 
     def readable(self) -> bool:
         return True
 
     def close(self) -> None:
-        if hasattr(self, "_stored"):
-            self._stored.close()
+        self._stored.close()
         super().close()
 
     def readinto(self, buffer: Any) -> int:
@@ -55,7 +59,7 @@ class _Inflater(io.RawIOBase):
                 self._stream = isal_zlib.decompressobj(WINDOW_BITS[self._compression])
             try:
                 out = self._stream.decompress(data, len(buffer))
-            except isal_zlib.IsalError as error:
+            except isal_zlib.IsalError as error:  # type: ignore[misc]
                 raise self._error(f"is damaged, or followed by other bytes ({error})") from None
             self._pending = self._stream.unconsumed_tail
             if self._stream.eof:
@@ -65,6 +69,8 @@ class _Inflater(io.RawIOBase):
             if out:
                 buffer[: len(out)] = out
                 self._inflated += len(out)
+                if self._inflated > _ANY_RATIO_BYTES and self._inflated > _MOST_RATIO * self._stored.tell():
+                    raise self._error(f"inflates more than {_MOST_RATIO}-fold; if it is real data, decompress it first")
                 return len(out)
 
     def _error(self, cause: str) -> CorruptRecordError:

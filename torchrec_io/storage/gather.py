@@ -12,7 +12,9 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numba import types
@@ -23,9 +25,12 @@ from ..errors import CorruptRecordError, Place
 from ..native.jit import I64, I64Out, U8Out, gil_kernel, helper, kernel
 from ..native.memory import SLACK, address, address_of, c_function, load32, load64, prefetch, store64, with_slack
 from . import cache
+from .copies import Copies
+from .datafile import DataFile
 from .mapping import drop_pages, map_file
-from .paths import DataFile
-from .staging import needs_staging, stage, staged_path
+from .parallel import in_threads
+from .readahead import Ranges, ReadAhead
+from .staging import TRAILER, staged_path
 
 _LINUX = sys.platform == "linux"
 _SMALL_RANGE = 4096
@@ -33,7 +38,8 @@ _MAX_MAPPED_FILES = 16384
 _MAX_SINK = 64 << 20
 _MAX_RESIDENT = 2 << 30  # Mapped pages are dropped each time this much has been read.
 _VECTORS = 128
-_OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
+_TRIES = 16  # Another process may remove a copy from the cache before it is read.
+_OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # A file may have been replaced by a pipe.
 
 # The columns of a FileSet's table. A file is not ready while its path's address is 0.
 _PATH, _SIZE, _MODIFIED, _MAP, _COLUMNS = range(5)
@@ -68,87 +74,132 @@ def _sink() -> _Sink:
 
 
 class FileSet:
-    """Files, with the compression and plain size of each. Thread-safe."""
+    """Files, with the compression and plain size of each. Thread-safe.
+
+    `crcs` and `verify` are for the plain copies of compressed and remote files, as `staging.stage` takes them.
+    """
 
     def __init__(
-        self, files: Sequence[DataFile], compressions: Sequence[str | None], sizes: Sequence[int], mean_range: float
+        self,
+        files: Sequence[DataFile],
+        compressions: Sequence[str | None],
+        sizes: Sequence[int],
+        mean_range: float,
+        crcs: Sequence[int | None] | None = None,
+        verify: bool = True,
     ) -> None:
-        self._files, self._compressions, self._sizes = files, compressions, sizes
-        self.staged = np.array([needs_staging(*pair) for pair in zip(files, compressions)])
+        self._files, self._sizes = files, sizes
+        self._copies = Copies(files, compressions, sizes, crcs or [None] * len(files), verify)
+        self.staged = self._copies.staged
+        self._read_ahead = ReadAhead(len(files), self._local_path)
         self._table = np.zeros((len(files), _COLUMNS), np.int64)
         self._paths: dict[tuple[int, str], np.ndarray] = {}
-        self._maps: dict[int, np.ndarray] = {}
+        self._maps: dict[int, tuple[Any, np.ndarray]] = {}
         self._resident, self._is_large = 0, sum(sizes) > _MAX_RESIDENT
         # A map would keep the space of a copy that the cache has removed.
-        copies_fit = np.dot(self.staged, sizes) < cache.limit() // 2
+        self._copies_fit = self._copies.size < cache.limit() // 2
         small = mean_range < _SMALL_RANGE and len(files) <= _MAX_MAPPED_FILES
-        self._mapped = bool(_LINUX and hasattr(os, "memfd_create") and small and copies_fit)
+        self._mapped = bool(_LINUX and hasattr(os, "memfd_create") and small and self._copies_fit)
 
     def gather(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
         """Range i is `sizes[i]` bytes at `starts[i]` of file `files[i]`. All three are int64 arrays.
 
         The ranges lie end to end in a buffer that ends in `SLACK` and lasts until this thread's next gather.
         """
-        bounds = np.empty(len(files) + 1, np.int64)
+        bounds, maps = np.empty(len(files) + 1, np.int64), self._maps  # The name keeps the maps alive while we read.
         table = self._table.reshape(-1)
-        if not _lay_out(table, files, sizes, bounds):
-            for file in np.unique(files[self._table[files, _PATH] == 0]).tolist():
-                self._prepare(file)
+        if not _lay_out(table, files, sizes, bounds) and self._copies_fit:
+            self._prepare_all(np.unique(files[self._table[files, _PATH] == 0]))
         total = int(bounds[-1])
+        if self._copies.size:
+            self._copies.note_read(files, total)
         work = np.empty(16 * _VECTORS + len(self._table), np.uint8)
-        if self._mapped and total + SLACK <= _MAX_SINK:
+        if self._mapped and maps is self._maps and total + SLACK <= _MAX_SINK:
             with contextlib.suppress(OSError):  # With no descriptor or memory for the sink, `pread` still works.
                 sink = _sink()
                 if _copy_mapped(table, files, starts, bounds, sink.descriptor, work):
                     self._count_resident(total)
                     return Blobs(sink.buffer[: total + SLACK], bounds[:-1], bounds[1:])
-        buffer, order, retried = np.empty(total + SLACK, np.uint8), files.argsort(kind="stable"), set()
+        buffer, order, tries = np.empty(total + SLACK, np.uint8), files.argsort(kind="stable"), Counter[int]()
         while (done := _read(table, files, starts, bounds, order, buffer, work)) < len(order):
             order = order[done:]
             file = int(files[order[0]])
-            if file in retried:
+            if tries[file] == (_TRIES if self.staged[file] else 1):
                 raise self._explain(file, int(starts[order[0]]), int(sizes[order[0]]))
-            retried.add(file)
-            self._prepare(file)
+            tries[file] += 1
+            if self.staged[file]:
+                self._copies.refuse_thrashing(file, files)
+                self._prepare_all(self._copies.first_few(np.unique(files[order])))
+            else:
+                self._prepare(file)
         return Blobs(buffer, bounds[:-1], bounds[1:])
+
+    def prefetch(self, ids: np.ndarray, ranges: Callable[[np.ndarray], Ranges]) -> None:
+        """Start to bring in these records, whose files, starts and sizes `ranges` tells. It does not wait."""
+        if self._copies.size and not (self._copies_fit and self._table[:, _PATH].all()):
+            self._copies.expect(ranges(ids)[0])
+        self._read_ahead.expect(ids, ranges)
+
+    def end_lap(self, last: bool) -> None:
+        """The reader has been once round the data. After the last lap, nothing more is brought in."""
+        self._copies.end_lap(last)
+        if last:
+            self._read_ahead.stop()
 
     def restage(self, file: int) -> bool:
         """Replace a file's plain copy, in case the copy is what is damaged. Says whether it has one."""
         if self.staged[file]:
-            staged_path(self._files[file]).unlink(missing_ok=True)
-            self._mapped = False
+            self._copies.distrust(file)
             self._prepare(file)
         return bool(self.staged[file])
 
+    def _local_path(self, file: int) -> str:
+        return str(staged_path(self._files[file])) if self.staged[file] else self._files[file].path
+
+    def _prepare_all(self, files: np.ndarray) -> None:
+        in_threads(self._prepare, files.tolist(), self._copies.threads if self.staged[files].any() else 0)
+
     def _prepare(self, file: int) -> None:
-        described, size = self._files[file], self._sizes[file]
-        if self.staged[file]:
-            path, modified = str(stage(described, self._compressions[file], size)), -1
-        else:
-            described.check_unchanged()
-            path, modified = described.path, described.modified_ns
-        start = 0
-        if self._mapped and size:
-            try:
-                with open(path, "rb", buffering=0) as opened:
-                    start = address_of(self._maps.setdefault(file, map_file(opened.fileno(), size)))
-            except OSError:
-                self._mapped = False
+        described, size, start = self._files[file], self._sizes[file], 0
+        path = str(self._copies.make(file)) if self.staged[file] else described.path
+        try:
+            descriptor = os.open(path, _OPEN_FLAGS)
+        except FileNotFoundError:
+            if self.staged[file]:  # Reading will fail, and try again.
+                return
+            raise described.changed(None) from None
+        try:
+            found = os.fstat(descriptor)
+            if not self.staged[file] and (found.st_size, found.st_mtime_ns) != (size, described.modified_ns):
+                raise described.changed(found.st_size)
+            if self._mapped and size:
+                start = self._map(file, descriptor, size, (found.st_ino, found.st_mtime_ns))
+        finally:
+            os.close(descriptor)
         name = self._paths.setdefault((file, path), np.frombuffer(os.fsencode(path) + b"\0", np.uint8))
-        self._table[file, _SIZE:] = size, modified, start
+        self._table[file, _SIZE:] = size + TRAILER * self.staged[file], found.st_mtime_ns, start
         self._table[file, _PATH] = address_of(name)
+
+    def _map(self, file: int, descriptor: int, size: int, identity: Any) -> int:
+        """The address of the file's map. Where that fails, or a copy has been replaced, all files go by `pread`."""
+        with contextlib.suppress(OSError):
+            known, mapped = self._maps.setdefault(file, (identity, map_file(descriptor, size)))
+            if known == identity:
+                return address_of(mapped)
+        self._mapped, self._maps = False, {}
+        return 0
 
     def _count_resident(self, size: int) -> None:
         self._resident += size
         if self._is_large and self._resident > _MAX_RESIDENT:
             self._resident = 0
-            for mapped in list(self._maps.values()):
+            for _, mapped in list(self._maps.values()):
                 drop_pages(mapped)
 
     def _explain(self, file: int, start: int, size: int) -> Exception:
         """The error for a range that could not be read. If the operating system has a reason, that is raised."""
         described = self._files[file]
-        with open(staged_path(described) if self.staged[file] else described.path, "rb") as opened:
+        with open(self._local_path(file), "rb") as opened:
             found = len(os.pread(opened.fileno(), size, start))
         return CorruptRecordError(f"reading {size} bytes failed or gave {found}", Place(described.path, offset=start))
 
@@ -166,6 +217,12 @@ class HeldBytes:
 
     def restage(self, file: int) -> bool:
         return False
+
+    def prefetch(self, ids: np.ndarray, ranges: Callable[[np.ndarray], Ranges]) -> None:
+        """The bytes are here."""
+
+    def end_lap(self, last: bool) -> None:
+        """Nothing is under way."""
 
 
 @gil_kernel
@@ -188,7 +245,7 @@ def _is_unchanged(table: I64, file: int, work: U8Out) -> bool:
     if _statx(-100, table[row + _PATH], 0, 0x240, address(work, 0, 256)):  # AT_FDCWD; STATX_SIZE | STATX_MTIME
         return False
     modified = load64(work, 112) * 1_000_000_000 + load32(work, 120)
-    return load64(work, 40) == table[row + _SIZE] and table[row + _MODIFIED] in (-1, modified)
+    return load64(work, 40) == table[row + _SIZE] and table[row + _MODIFIED] == modified
 
 
 @kernel
@@ -228,6 +285,8 @@ def _read(table: I64, files: I64, starts: I64, bounds: I64, order: I64, out: U8O
     done = 0
     while done < len(order):
         file = files[order[done]]
+        if not table[file * _COLUMNS + _PATH]:
+            return done
         descriptor = _open(table[file * _COLUMNS + _PATH], _OPEN_FLAGS)
         if descriptor < 0:
             return done

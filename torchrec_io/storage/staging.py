@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
+import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..errors import Place, RecordError
-from . import cache
-from .compression import open_plain
-from .paths import DataFile
+from isal import isal_zlib
 
+from ..errors import CorruptRecordError, Place, RecordError
+from . import cache
+from .compression import inflated, open_plain
+from .datafile import DataFile
+from .remote import RemoteFile
+
+TRAILER = 4
+"""A copy ends in the CRC-32 of the plain bytes."""
 _CHUNK = 1 << 20
+_START = 64 << 10
+
+_verified: dict[Path, tuple[int, int]] = {}  # The inode and time of each copy that this process knows to be intact.
 
 
 def needs_staging(file: DataFile, compression: str | None) -> bool:
@@ -21,51 +32,144 @@ def needs_staging(file: DataFile, compression: str | None) -> bool:
 
 
 def staged_path(file: DataFile) -> Path:
-    return cache.entry("plain", file)
+    return cache.entry(cache.COPY, file)
 
 
-def stage(file: DataFile, compression: str | None, size: int) -> Path:
-    """The path of the file's plain copy of `size` bytes, made now if it is absent."""
+def stage(
+    file: DataFile,
+    compression: str | None,
+    size: int,
+    crc: int | None = None,
+    verify: bool = True,
+    watch: Callable[[int], None] = lambda done: None,
+) -> Path:
+    """The path of the file's copy, which has its `size` plain bytes and a trailer, and is made now if need be.
+
+    Args:
+        crc: that of the plain bytes, if it is known.
+        verify: read a copy through, once, before trusting it. A format with checksums of its own has no need to.
+        watch: is told the bytes done so far while a copy is made, starting with 0. It may raise to stop.
+    """
     path = staged_path(file)
-    if not _is_whole(path, size):
+    if not is_sound(path, size, crc, verify):
+        _refuse_too_large(file, size)
         with cache.lock(path):
-            if not _is_whole(path, size):
-                with _copying(file, compression, path) as stream:
-                    buffer = bytearray(_CHUNK)
-                    while stream.readinto(buffer):  # type: ignore[attr-defined]
-                        pass
+            if not is_sound(path, size, crc, verify):
+                watch(0)
+                _copy(file, compression, size, crc, path, watch)
     return path
 
 
-@contextlib.contextmanager
-def open_for_scan(file: DataFile, compression: str | None) -> Iterator[BinaryIO]:
-    """The file's plain bytes. They must be read to the end, which makes the copy that reading records will need."""
-    if not needs_staging(file, compression):
-        with file.open() as stream:
-            yield stream
-        return
-    path = staged_path(file)
-    with cache.lock(path), _copying(file, compression, path) as stream:
-        yield stream
-
-
-def _is_whole(path: Path, size: int) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return cache.touch(path) and path.stat().st_size == size
+def is_sound(path: Path, size: int, crc: int | None, verify: bool) -> bool:
+    """Whether the copy is there and whole. If so, it is marked as used."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as copy:
+        found = os.fstat(copy.fileno())
+        stored = int.from_bytes(os.pread(copy.fileno(), TRAILER, size), "little")
+        if found.st_size != size + TRAILER or crc not in (None, stored):
+            return False
+        if verify and _verified.get(path) != (found.st_ino, found.st_mtime_ns):
+            if checksum(copy, size) != stored:
+                return False
+            _verified[path] = found.st_ino, found.st_mtime_ns
+        return cache.touch(path)
     return False
 
 
-@contextlib.contextmanager
-def _copying(file: DataFile, compression: str | None, path: Path) -> Iterator[BinaryIO]:
-    def keep(data: memoryview) -> None:
-        if out.tell() + len(data) > cache.limit():
-            cause = f"its plain copy is larger than the cache's limit of {cache.limit()} bytes"
-            raise RecordError(f"{cause}; raise TORCHREC_IO_CACHE_LIMIT", Place(file.path))
-        cache.make_room(len(data))
-        out.write(data)
+def checksum(stream: Any, size: int) -> int:
+    """The CRC-32 of the stream's next `size` bytes."""
+    crc, buffer = 0, memoryview(bytearray(min(size, _CHUNK)))
+    while size and (got := stream.readinto(buffer[:size])):
+        crc, size = isal_zlib.crc32(buffer[:got], crc), size - got
+    return crc
 
-    with open_plain(file, compression) as stream, cache.publishing(path) as out:
-        yield io.BufferedReader(Tee(stream, keep))
+
+def _copy(
+    file: DataFile, compression: str | None, size: int, crc: int | None, path: Path, watch: Callable[[int], None]
+) -> None:
+    path.unlink(missing_ok=True)
+    with cache.writing(path) as out:
+        while not out.reserve(size + TRAILER):
+            watch(1)
+            time.sleep(0.02)
+        found, buffer = 0, memoryview(bytearray(min(size + 1, _CHUNK)))
+        with open_plain(file, compression, whole=True) as stream:
+            while out.size <= size and (got := stream.readinto1(buffer)):  # type: ignore[attr-defined]
+                found = isal_zlib.crc32(buffer[:got], found)
+                out.write(buffer[:got])
+                watch(out.size)
+        file.check_unchanged()
+        if out.size != size or crc not in (None, found):
+            cause = "the file is not the one that its index was made from; if that index is saved beside the data"
+            raise CorruptRecordError(f"{cause}, call save_index() again, or else clear the cache", Place(file.path))
+        _publish(out, found, path)
+
+
+def _publish(out: cache.Part, crc: int, path: Path) -> None:
+    out.write(crc.to_bytes(TRAILER, "little"))
+    out.publish()
+    with contextlib.suppress(FileNotFoundError):
+        _verified[path] = (found := path.stat()).st_ino, found.st_mtime_ns
+
+
+def _refuse_too_large(file: DataFile, size: int) -> None:
+    if size + TRAILER > cache.limit():
+        cause = f"its plain copy is larger than the cache's limit of {cache.limit()} bytes"
+        raise RecordError(f"{cause}; raise TORCHREC_IO_CACHE_LIMIT", Place(file.path))
+
+
+@dataclass
+class Scanning:
+    """A file's plain bytes, open for one pass. `size` and `crc` are filled in when the pass is over."""
+
+    stream: BinaryIO
+    compression: str | None
+    size: int
+    crc: int | None = None
+
+
+@contextlib.contextmanager
+def open_with_start(file: DataFile, whole: bool) -> Iterator[tuple[DataFile, BinaryIO]]:
+    """The file, such that a look at its start costs no second request, and its stored bytes."""
+    with file.open(whole) as stored:
+        if isinstance(file, RemoteFile):
+            file = replace(file, start=stored.peek(_START))  # type: ignore[attr-defined]
+        yield file, stored
+
+
+@contextlib.contextmanager
+def open_for_scan(file: DataFile, detect: Callable[[DataFile], str | None]) -> Iterator[Scanning]:
+    """Reading the stream to its end also makes the copy that reading records will need, if there is room."""
+    with open_with_start(file, whole=True) as (file, stored):
+        compression = detect(file)
+        if not needs_staging(file, compression):
+            yield Scanning(stored, None, file.size)
+            file.check_unchanged()
+            return
+        path, crc, keeping = staged_path(file), 0, True
+        _refuse_too_large(file, 0 if compression else file.size)
+
+        def keep(data: memoryview) -> None:
+            nonlocal crc, keeping
+            crc, size = isal_zlib.crc32(data, crc), tee.tell() + len(data)
+            if compression:
+                _refuse_too_large(file, size)
+            # Waiting for room could deadlock with other scans, whose copies grow too.
+            if keeping := keeping and out.reserve((size if compression else file.size) + TRAILER):
+                out.write(data)
+            else:
+                out.close()
+
+        with cache.lock(path), cache.writing(path) as out:
+            tee = Tee(inflated(stored, file.path, compression), keep)
+            scanning = Scanning(io.BufferedReader(tee), compression, file.size)
+            yield scanning
+            if compression or tee.tell() == file.size:
+                while scanning.stream.read(_CHUNK):
+                    pass
+                file.check_unchanged()
+                scanning.size, scanning.crc = tee.tell(), crc
+                if keeping:
+                    _publish(out, crc, path)
 
 
 class Tee(io.RawIOBase):

@@ -62,15 +62,17 @@ def detect_compression(file: DataFile) -> str | None:
     with file.open() as stream:
         start = stream.read(64)
     refuse_lfs_pointer(file, start)
-    return None if _starts_a_record(start) else compression_by_magic(start)
+    return None if starts_a_record(start) else compression_by_magic(start)
 
 
-def _starts_a_record(start: bytes) -> bool:
+def starts_a_record(start: bytes) -> bool:
     return len(start) >= HEADER and _find_header(with_slack(start), 0, HEADER) == 0
 
 
-def scan(stream: Any, path: str, check_payloads: bool, chunk: int = _CHUNK) -> Iterator[Chunk | Damage]:
-    """The records of a plain stream, and any damage between them. After damage it finds the next intact record."""
+def scan(
+    stream: Any, path: str, check_payloads: bool, chunk: int = _CHUNK, resume: bool = True
+) -> Iterator[Chunk | Damage]:
+    """The records of a plain stream, and any damage between them. With `resume` it finds the next intact record."""
     buffer, bounds = np.empty(chunk + SLACK, np.uint8), np.empty(chunk // 64 + 2, np.int64)
     base = at = filled = record = digest = 0
     ended, broken = False, None
@@ -81,6 +83,9 @@ def scan(stream: Any, path: str, check_payloads: bool, chunk: int = _CHUNK) -> I
 
     while True:
         if lost is not None:
+            if not resume:
+                yield Damage(lost, None)
+                return
             at = _find_header(buffer, at, filled)
             if at + HEADER <= filled or ended:
                 at = at if at + HEADER <= filled else filled

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
@@ -12,6 +13,7 @@ import numpy as np
 from ..arguments import whole_number
 from ..blobs import Blobs
 from ..columns import Column, Columns
+from ..cuts import Cut
 from ..errors import CorruptRecordError, Place, RowError, unknown_feature
 from ..features import Feature, FeatureSpec, Request
 from ..lazy import lazy
@@ -20,6 +22,8 @@ from ..storage.index import FileScan
 from ..storage.paths import NOT_DATA, DataFile, Files, find_files
 from . import framing
 from .decode import Decoder
+from .episodes import Episodes
+from .given import GivenIndexes
 from .infer import Seen, Summarizer, infer, merge
 from .locate import PRESENT, Keys, keys_in, locate
 
@@ -32,9 +36,17 @@ _SAMPLED_FOR_NAMES = 64
 class TFRecordSource(FileSource):
     """`request` is None for payloads as bytes."""
 
-    def __init__(self, files: Sequence[DataFile], request: Request | None, skip_damaged: int = 0) -> None:
+    has_checksums = True
+
+    def __init__(
+        self,
+        files: Sequence[DataFile],
+        request: Request | None,
+        skip_damaged: int = 0,
+        given: GivenIndexes | None = None,
+    ) -> None:
         super().__init__(files)
-        self.request, self._skip_damaged = request, skip_damaged
+        self.request, self._skip_damaged, self._given = request, skip_damaged, given
         self._known_keys: Keys | None = None  # Lets each file start from the keys that the last one found.
 
     @classmethod
@@ -45,13 +57,16 @@ class TFRecordSource(FileSource):
         raw: bool = False,
         skip_damaged: int = 0,
         storage_options: Any = None,
+        index: Files | None = None,
     ) -> TFRecordSource:
         if raw and features is not None:
             raise ValueError("raw=True gives each payload undecoded, so it takes no features")
+        if index is not None and skip_damaged:
+            raise ValueError("skip_damaged has to scan the data for damage, so it takes no index")
         request = None if raw else Request.parse(features)
-        return cls(
-            find_files(files, NOT_TFRECORD, storage_options), request, whole_number(skip_damaged, "skip_damaged")
-        )
+        found = find_files(files, NOT_TFRECORD, storage_options)
+        given = None if index is None else GivenIndexes(index, found, storage_options)
+        return cls(found, request, whole_number(skip_damaged, "skip_damaged"), given)
 
     @property
     def _to_infer(self) -> list[str] | None:
@@ -62,7 +77,19 @@ class TFRecordSource(FileSource):
 
     @property
     def index_key(self) -> Any:
-        return "tfrecord", _INDEX_VERSION, self._to_infer, self._skip_damaged
+        return "tfrecord", _INDEX_VERSION, self._to_infer, self._skip_damaged, self._given and self._given.key
+
+    @property
+    def saved_keys(self) -> Sequence[Any]:
+        """An index that has inferred every feature serves any request."""
+        every = ("tfrecord", _INDEX_VERSION, None, self._skip_damaged, None)
+        return [] if self._given else [self.index_key] + [every] * (self._to_infer is not None)
+
+    def save_index(self) -> list[str]:
+        return TFRecordSource(self.files, self.request).save_index() if self._given else super().save_index()
+
+    def known_scan(self, file: DataFile) -> FileScan | None:
+        return self._given.in_place_of_scan(file) if self._given and self._to_infer == [] else None
 
     def compression(self, file: DataFile) -> str | None:
         return framing.detect_compression(file)
@@ -72,7 +99,7 @@ class TFRecordSource(FileSource):
         summarizer = None if wanted == [] else Summarizer(file.path, wanted, self._known_keys)
         offsets, damaged, end, digest = [], [], 0, 0
         count, check_payloads = 0, bool(summarizer or self._skip_damaged)
-        for found in framing.scan(stream, file.path, check_payloads):
+        for found in framing.scan(stream, file.path, check_payloads, resume=bool(self._skip_damaged)):
             if isinstance(found, framing.Damage):
                 damaged.append(str(found.error))
                 if found.size is None or len(damaged) > self._skip_damaged:
@@ -87,7 +114,10 @@ class TFRecordSource(FileSource):
             if most is not None and count >= most:
                 break
         summary = {"features": summarizer.summary() if summarizer else [], "damaged": damaged}
-        return FileScan(np.concatenate([*offsets, [end]]), f"{digest:x}-{end}", summary)
+        scanned = FileScan(np.concatenate([*offsets, [end]]), f"{digest:x}-{end}", summary)
+        if self._given and most is None:
+            self._given.check(file, scanned.offsets)
+        return scanned
 
     def _too_damaged(self, error: CorruptRecordError) -> CorruptRecordError:
         if self._skip_damaged:
@@ -140,8 +170,50 @@ class TFRecordSource(FileSource):
         key = tuple(names)
         return (decoders.get(key) or decoders.setdefault(key, Decoder(self.features, names)))(payloads)
 
+    def step_size(self, name: str) -> int:
+        """How many stored values make one step of a feature's first axis, or 0 if only decoding can tell."""
+        feature = self.features[name]
+        if isinstance(feature.shape, str) or feature.optional or feature.default is not None:
+            return 0
+        if feature.encoding:
+            return int(feature.encoding == "image" and len(feature.shape) == 4)
+        return 0 if None in feature.shape[1:] else math.prod(feature.shape[1:])
+
+    @lazy
+    def _episodes(self) -> dict[tuple[str, ...], Episodes]:
+        _ = self._decoders
+        return {}
+
+    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
+        if cut.names not in self._episodes:
+            sizes = {name: self.step_size(name) for name in cut.names}
+            self._episodes.setdefault(cut.names, Episodes(self.features, sizes, len(self.files)))
+        return self._episodes[cut.names].read(self, ids, names, cut)
+
+    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
+        """Steps that are encoded one by one are counted without being decoded."""
+        feature = self.features.get(name)
+        if not (feature and feature.encoding and feature.shape[:1] == (None,) and self.step_size(name)):
+            return super().scan_lengths(name)
+        keys = Keys.for_names([name])
+
+        def count(ids: np.ndarray) -> np.ndarray:
+            return self.placing(ids, lambda: locate(self._payloads(ids), keys).spans[:, 0, 1] & 0xFFFFFFFF)
+
+        return map(count, self.blocks(f"Measuring {name!r}"))
+
     def _payloads(self, ids: np.ndarray) -> Blobs:
-        return framing.payloads(self.index.gather(ids))
+        records = self.index.gather(ids)
+        if not self._given:
+            return framing.payloads(records)
+        doubt = "the file is damaged, or the index given for it does not fit it"
+        try:
+            payloads = framing.payloads(records)
+        except RowError as error:
+            raise RowError(error.row, f"{error.cause}; {doubt}", kind=CorruptRecordError) from None
+        if (short := payloads.stops + framing.FOOTER != records.stops).any():
+            raise RowError(short.argmax(), f"the record has another size; {doubt}", kind=CorruptRecordError)
+        return payloads
 
     def _sampled_names(self) -> list[str]:
         ids = np.unique(np.linspace(0, len(self) - 1, _SAMPLED_FOR_NAMES).astype(np.int64))

@@ -1,0 +1,49 @@
+"""Telling a source which records are coming, early enough for it to fetch them."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterator
+
+from ..plan.order import DEFAULT_WINDOW, Order
+from ..plan.plan import Work
+from ..sources.base import Source
+
+_LOCAL_BYTES = 256 << 20
+_MOST_RECORDS = 1 << 19
+_HINTS = 4  # How many hints make up the whole look ahead.
+
+
+def announced(works: Iterator[Work], source: Source, order: Order, readers: int, first: float) -> Iterator[Work]:
+    """The same steps, each after `source.prefetch` has heard of it, except those of the `first` records.
+
+    So a peek starts nothing, and the look ahead then grows step by step. `readers` are all ranks' workers.
+    """
+    layout = order.layout
+    reach = min((DEFAULT_WINDOW if layout.whole else _LOCAL_BYTES) / layout.record_size, _MOST_RECORDS)
+    for work in itertools.islice(works, 1):
+        stop = min(max(round(first * len(work.steps) / len(work.ids)), 1), len(work.steps))
+        yield work.part(0, stop)
+        if stop < len(work.steps):
+            works = itertools.chain([work.part(stop, len(work.steps))], works)
+    parts = (part for work in works for part in _cut(work, reach / _HINTS))
+    waiting, ahead, in_lap = collections.deque[Work](), 0, 0
+    while True:
+        for part in itertools.islice(parts, 2 if ahead < reach else 0 if waiting else 1):
+            source.prefetch(part.ids)
+            waiting.append(part)
+            ahead += len(part.ids)
+        if not waiting:
+            return
+        yield (part := waiting.popleft())
+        ahead, in_lap = ahead - len(part.ids), in_lap + len(part.ids)
+        if in_lap * readers >= layout.count:
+            source.end_lap(last=False)
+            in_lap = 0
+
+
+def _cut(work: Work, records: float) -> Iterator[Work]:
+    steps = len(work.steps)
+    stride = max(int(records * steps / len(work.ids)), 1)
+    return (work.part(first, min(first + stride, steps)) for first in range(0, steps, stride))

@@ -1,0 +1,134 @@
+"""Indexes saved beside the data, one hidden file for each folder, so that other machines need no scan."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import cache
+from .arrays import Arrays, read_arrays, write_arrays
+from .compression import WINDOW_BITS, open_plain
+from .datafile import DataFile
+from .parallel import REQUESTS, in_threads
+from .staging import checksum, needs_staging, stage, staged_path
+
+_TYPES = {"count": int, "size": int, "stored": int, "crc": int, "digest": str, "stamp": str}
+_MOST_INFLATION = 1032  # That of DEFLATE itself.
+
+
+class Saved:
+    """The saved indexes, under the first of `keys` that a folder has. `sources` are the files that hold them."""
+
+    def __init__(self, keys: Sequence[Any], files: Sequence[DataFile]) -> None:
+        firsts = [group[0] for group in _by_folder(files).values()] if keys else []
+        threads = REQUESTS * any(file.is_remote for file in firsts)
+        found = in_threads(functools.partial(_find, keys), firsts, threads)
+        self._sources = {_folder(file): source for file, source in zip(firsts, found) if source}
+        self.sources = list(self._sources.values())
+        self._load, self._lock = functools.cache(_load), threading.Lock()
+
+    def get(self, file: DataFile) -> Arrays | None:
+        """The file's note and offsets, if they are saved and it is the file that they were made from.
+
+        A file with the saved size and time is taken on trust. A copy made elsewhere must match a checksum of all its
+        bytes: now if it is read in place, and else when it is fetched or inflated.
+        """
+        source = self._sources.get(_folder(file)) if self._sources else None
+        with self._lock:
+            found = self._load(source).get(file.name) if source else None
+        if not found or found.note["stored"] != file.size:
+            return None
+        stamp = found.note["stamp"]
+        if stamp != file.stamp:
+            if file.is_remote and stamp.split(" ")[0] == file.stamp.split(" ")[0]:  # The same URL, so a new version.
+                return None
+            if not needs_staging(file, found.note["compression"]) and _crc(file, found.note) != found.note["crc"]:
+                return None
+        return found
+
+
+def save(key: Any, files: Sequence[DataFile], notes: Sequence[Any], offsets: Sequence[np.ndarray]) -> list[str]:
+    """Add the files to their folders' saved indexes, and return the paths of those."""
+    indexed, written = dict(zip(files, zip(notes, offsets))), []
+
+    def described(file: DataFile) -> Arrays:
+        note, own = indexed[file]
+        crc = _crc(file, note) if note["crc"] is None else note["crc"]
+        return Arrays({**note, "crc": crc, "stored": file.size, "stamp": file.stamp}, {"offsets": own})
+
+    for group in _by_folder(files).values():
+        source = _find([key], group[0])
+        kept = _load(source) if source else {}
+        kept.update(zip((file.name for file in group), in_threads(described, group, REQUESTS)))
+        note = {name: found.note for name, found in kept.items()}
+        arrays = {"offsets": [found.arrays["offsets"] for found in kept.values()]}
+        written.append(group[0].write_sibling(_name(key), functools.partial(write_arrays, note=note, arrays=arrays)))
+    return written
+
+
+def _name(key: Any) -> str:
+    return f".torchrec_io-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.index"
+
+
+def _folder(file: DataFile) -> tuple[str, str]:
+    first, _, rest = file.path.partition("::") if file.is_remote else (file.path, "", "")
+    return first.rpartition("/")[0], rest
+
+
+def _by_folder(files: Sequence[DataFile]) -> dict[Any, list[DataFile]]:
+    groups: dict[Any, list[DataFile]] = {}
+    for file in files:
+        groups.setdefault(_folder(file), []).append(file)
+    return groups
+
+
+def _find(keys: Sequence[Any], beside: DataFile) -> DataFile | None:
+    for key in keys:
+        with contextlib.suppress(FileNotFoundError, PermissionError, ValueError):
+            return beside.sibling(_name(key))
+    return None
+
+
+def _crc(file: DataFile, note: Any) -> int:
+    with open_plain(file, note["compression"], whole=True) as stream:
+        return checksum(stream, note["size"])
+
+
+def _load(source: DataFile) -> dict[str, Arrays]:
+    """What the file holds, by the data files' names. Nothing, if it is damaged: the data is then scanned."""
+    if source.is_remote and source.size >= cache.limit():
+        return {}
+    path = stage(source, None, source.size) if source.is_remote else Path(source.path)
+    try:
+        content = read_arrays(path, source.size)
+    except PermissionError:
+        return {}
+    if source.is_remote:  # The cache keeps the index that is made from it.
+        staged_path(source).unlink(missing_ok=True)
+    if not content or not isinstance(content.note, dict) or list(content.arrays) != ["offsets"]:
+        return {}
+    found, rest = {}, content.arrays["offsets"]
+    for name, note in content.note.items():
+        if not _is_note(note):
+            return {}
+        own, rest = rest[: note["count"] + 1], rest[note["count"] + 1 :]
+        if len(own) != note["count"] + 1 or own[0] < 0 or own[-1] > note["size"] or (own[1:] < own[:-1]).any():
+            return {}
+        found[name] = Arrays(note, {"offsets": own})
+    return found
+
+
+def _is_note(note: Any) -> bool:
+    if not isinstance(note, dict) or any(type(note.get(name)) is not kind for name, kind in _TYPES.items()):
+        return False
+    if "summary" not in note or note.get("compression", "") not in (None, *WINDOW_BITS) or not note["digest"].isascii():
+        return False
+    least, most = (0, note["stored"] * _MOST_INFLATION) if note["compression"] else (note["stored"],) * 2
+    return note["count"] >= 0 and least <= note["size"] <= most
