@@ -48,7 +48,7 @@ def _scramble(value: int) -> int:
 @kernel
 def _permute(positions: I64, bounds: I64, key: int, out: I64Out) -> bool:
     """A Feistel network over the next power of two, applied again until the result is in range."""
-    first = count = cell_key = low_bits = low_mask = high_mask = 0
+    first = count = cell_key = low_bits = low_mask = high_mask = turns = 0
     for i in range(len(positions)):
         value = positions[i]
         if not first <= value < first + count:
@@ -58,12 +58,12 @@ def _permute(positions: I64, bounds: I64, key: int, out: I64Out) -> bool:
             first, count = bounds[cell], bounds[cell + 1] - bounds[cell]
             cell_key = key ^ multiply(cell, 0x369DEA0F31A53F85)
             bits = max(64 - leading_zeros(count - 1), 6)  # Fewer bits would reach too few of the permutations.
-            low_bits = bits >> 1
+            low_bits, turns = bits >> 1, 2 if bits > 14 else 6  # Narrow halves mix slowly.
             low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
         value -= first
         while count > 1:
             high, low = value >> low_bits, value & low_mask
-            for turn in range(2):
+            for turn in range(turns):
                 high ^= _scramble(cell_key ^ low ^ (2 * turn) << 40) & high_mask
                 low ^= _scramble(cell_key ^ high ^ (2 * turn + 1) << 40) & low_mask
             value = high << low_bits | low

@@ -96,7 +96,8 @@ class Decoder:
         feature = self._features[slot]
         if len(column.offsets) > 1:
             rows, steps = column.offsets
-            column.offsets = rows, steps[: rows[-1] + 1]
+            is_mixed = located.totals[slot, FLAGS] & IN_CONTEXT and not feature.is_ragged
+            column.offsets = (steps[rows],) if is_mixed else (rows, steps[: rows[-1] + 1])
         try:
             return conform(column, feature, name, done[feature.shape] if isinstance(feature.shape, str) else None)
         except RowError as error:

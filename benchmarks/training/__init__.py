@@ -1,0 +1,1 @@
+"""Resuming, planning, thread scaling and feeding a GPU. These have no peers."""

@@ -1,0 +1,55 @@
+import itertools
+
+import pytest
+import torch
+from support import all_ids, numbered, plain
+from torch.utils.data import DataLoader
+
+import torchrec_io as rio
+
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def ds(tmp_path):
+    return numbered(tmp_path, [3000, 2000]).shuffle().batch(64)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=gpu)])
+def test_everything_moves_but_what_is_kept(ds, device, workers):
+    nested = ds.map(lambda batch: {**batch, "pair": (batch["id"], [batch["id"].numpy()]), "text": ["a"]})
+    batch = next(iter(rio.Loader(nested, device, workers, keep_on_cpu=["x_length"])))
+    assert {t.device.type for t in (batch["x"], batch["id"], batch["pair"][0], batch["pair"][1][0])} == {device}
+    assert (batch["x_length"].device.type, batch["text"]) == ("cpu", ["a"])
+    with pytest.raises(rio.SchemaError, match="nearest names are 'x_length'"):
+        next(iter(rio.Loader(ds, device, keep_on_cpu=["x_lengths"])))
+
+
+@gpu
+@pytest.mark.parametrize("workers", [0, 2])
+def test_no_buffer_is_reused_while_a_slow_gpu_still_needs_it(ds, workers):
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in rio.Loader(ds, "cuda", workers):
+            torch.cuda._sleep(20_000_000)
+            sums.append(batch["x"].sum(1) + batch["id"])
+    torch.cuda.synchronize()
+    assert plain(sums) == plain([batch["x"].sum(1) + batch["id"] for batch in rio.Loader(ds)])
+
+
+@gpu
+def test_resume_counts_what_was_handed_out_and_not_what_was_copied(ds):
+    loader = rio.Loader(ds, "cuda", keep_on_cpu=["id", "x_length"])
+    first = list(itertools.islice(loader, 5))
+    torch.nn.utils.rnn.pack_padded_sequence(first[0]["x"], first[0]["x_length"], True, enforce_sorted=False)
+    loader.load_state_dict(loader.state_dict())
+    assert sorted(all_ids(first) + all_ids(loader)) == list(range(5000))
+
+
+@gpu
+@pytest.mark.parametrize("workers", [0, 2])
+def test_stock_pinning(ds, workers):
+    batches = list(DataLoader(ds, batch_size=None, num_workers=workers, pin_memory=True))
+    assert all(tensor.is_pinned() for batch in batches for tensor in batch.values())
+    assert sorted(all_ids(batches)) == list(range(5000))
