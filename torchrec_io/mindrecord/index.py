@@ -1,0 +1,172 @@
+"""Where each row's two records lie, found by stepping through the lengths in the pages. The `.db` is not used."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..blobs import Blobs
+from ..columns import offsets_of, owner
+from ..cores import usable_cores
+from ..errors import CorruptRecordError, Place
+from ..native.jit import I64, U8, I64Out, gil_kernel, kernel
+from ..native.memory import load64, with_slack
+from ..native.search import find_cell
+from ..progress import progress_bar
+from ..storage import cache
+from ..storage.datafile import DataFile
+from ..storage.gather import FileSet
+from ..storage.parallel import in_threads
+from .header import PREFIX
+from .shards import Shard
+
+RAW, BLOB = 0, 1
+
+_VERSION = 1
+_WINDOW = 1 << 20
+_LARGE_RECORD = 32 << 10  # From this mean size, reading only the lengths beats reading the page.
+_QUICK_BYTES = 32 << 20
+
+
+class _Requests:
+    """Stands in for a `FileSet`, and fetches just the ranges asked for, where that would fetch whole files."""
+
+    def __init__(self, files: Sequence[DataFile]) -> None:
+        self._files = files
+
+    def gather(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
+        parts = [b""] * len(files)
+        for file in np.unique(files).tolist():
+            with self._files[file].open() as stream:
+                for i in np.flatnonzero(files == file).tolist():
+                    stream.seek(int(starts[i]))
+                    parts[i] = stream.read(int(sizes[i]))
+        bounds = offsets_of(list(map(len, parts)))
+        return Blobs(with_slack(*parts), bounds[:-1], bounds[1:])
+
+
+class Pages:
+    """The row groups of some shards, in order. Nothing is cached for a preview, which has only the first groups."""
+
+    def __init__(self, shards: Sequence[Shard], preview: bool = False) -> None:
+        self.shards, self._preview = shards, preview
+        self.is_remote = any(shard.file.is_remote for shard in shards)
+        self.groups = [(number, group) for number, shard in enumerate(shards) for group in shard.header.groups]
+        self.files = np.array([number for number, _ in self.groups], np.int64)
+        self.firsts = offsets_of([group.rows for _, group in self.groups])
+        self.shard_firsts = offsets_of([shard.header.rows for shard in shards])
+        self.sizes = np.array([sum(shard.header.used().values()) for shard in shards], np.int64)
+
+    def reader(self, mean_range: float = _WINDOW) -> FileSet | _Requests:
+        files = [shard.file for shard in self.shards]
+        if self._preview and self.is_remote:
+            return _Requests(files)
+        return FileSet(files, [None] * len(files), [file.size for file in files], mean_range)
+
+    def walk(self, reader: FileSet | _Requests, number: int) -> np.ndarray:
+        """`[rows + 1, 2]`: the file offsets of a group's raw and blob records, and of the end of each kind."""
+        shard, group = self.groups[number]
+        header = self.shards[shard].header
+        raw, blob = header.start_of(group.raw_page), header.start_of(group.blob_page)
+        regions = ("raw", raw + group.raw_start, raw + group.raw_stop), ("blob", blob, blob + group.blob_stop)
+        return np.column_stack([self._records(reader, number, *region) for region in regions])
+
+    def _records(self, reader: FileSet | _Requests, number: int, kind: str, start: int, stop: int) -> np.ndarray:
+        shard, group = self.groups[number]
+        offsets, done = np.full(group.rows + 1, start, np.int64), 0
+        window = PREFIX if stop - start > _LARGE_RECORD * group.rows and isinstance(reader, FileSet) else _WINDOW
+        request = np.array([[shard], [0], [0]], np.int64)
+        while done < group.rows and (size := min(window, stop - (at := int(offsets[done])))) >= PREFIX:
+            request[1, 0], request[2, 0] = at, size
+            done = _step(reader.gather(*request).buffer, size, stop, offsets, done)
+            if done < 0:
+                cause = f"the {kind} record's length runs past the end of its page"
+                raise CorruptRecordError(cause, self._place(number, ~done, offsets))
+        if done < group.rows or offsets[-1] != stop:
+            cause = f"the lengths of the {kind} records up to here do not add up to the size of their page"
+            raise CorruptRecordError(cause, self._place(number, max(min(done, group.rows - 1), 0), offsets))
+        return offsets
+
+    def _place(self, number: int, row: int, offsets: np.ndarray) -> Place:
+        shard = self.groups[number][0]
+        record = self.firsts[number] - self.shard_firsts[shard] + row
+        return Place(self.shards[shard].file.path, int(record), int(offsets[row]))
+
+    def walk_all(self) -> Iterator[np.ndarray]:
+        reader, threads = self.reader(), min(usable_cores(), 16)
+        with progress_bar("Indexing", int(self.firsts[-1]), " records") as progress:
+            for start in range(0, len(self.groups), 4 * threads):
+                numbers = range(start, min(start + 4 * threads, len(self.groups)))
+                for offsets in in_threads(functools.partial(self.walk, reader), numbers, threads):
+                    progress.update(len(offsets) - 1)
+                    yield offsets.reshape(-1)
+
+    @property
+    def is_quick_to_index(self) -> bool:
+        return not self.is_remote and (self.sizes.sum() <= _QUICK_BYTES or self._entry().exists())
+
+    def offsets(self) -> np.ndarray:
+        """Every group's `walk`, end to end in one axis."""
+        if not self._preview:
+            return cache.arrays(self._entry(), lambda: (None, {"offsets": self.walk_all()})).arrays["offsets"]
+        return np.concatenate([np.empty(0, np.int64), *self.walk_all()])
+
+    def _entry(self) -> Path:
+        return cache.entry("index", "mindrecord", _VERSION, [shard.file for shard in self.shards])
+
+
+class RowIndex:
+    """Reads the records of rows by number."""
+
+    def __init__(self, pages: Pages) -> None:
+        self._pages, self._offsets = pages, pages.offsets()
+        self.reader = pages.reader(pages.sizes.sum() / max(2 * pages.firsts[-1], 1))
+
+    def ranges(self, ids: np.ndarray, kind: int) -> np.ndarray:
+        """`[3, len(ids)]`: the shard, start and size of each row's `RAW` or `BLOB` record."""
+        found = np.empty((3, len(ids)), np.int64)
+        ids = np.ascontiguousarray(ids, np.int64)
+        if not _look_up(self._pages.firsts, self._pages.files, self._offsets, ids, kind, found.reshape(-1)):
+            raise IndexError(f"a record number is outside the {self._pages.firsts[-1]} records")
+        return found
+
+    def gather(self, ids: np.ndarray, kinds: Sequence[int]) -> tuple[np.ndarray, list[Blobs]]:
+        """Each row's shard, and its records of each kind, lengths included. They last until the next gather."""
+        found = np.concatenate([self.ranges(ids, kind) for kind in kinds], axis=1)
+        records, count = self.reader.gather(*found), len(ids)
+        return found[0, :count], [records[i * count : (i + 1) * count] for i in range(len(kinds))]
+
+    def place(self, record: int, kind: int) -> Place:
+        shard = int(owner(self._pages.shard_firsts, record))
+        offset = int(self.ranges(np.array([record]), kind)[1, 0])
+        return Place(self._pages.shards[shard].file.path, record - int(self._pages.shard_firsts[shard]), offset)
+
+
+@kernel
+def _step(window: U8, size: int, stop: int, offsets: I64Out, done: int) -> int:
+    """Step over the records whose lengths lie in a window that starts at `offsets[done]`. A bad row gives `~row`."""
+    start = at = offsets[done]
+    while done < len(offsets) - 1 and at - start + PREFIX <= size:
+        length = load64(window, at - start)
+        if not 0 <= length <= stop - at - PREFIX:
+            return ~done
+        at += PREFIX + length
+        done += 1
+        offsets[done] = at
+    return done
+
+
+@gil_kernel
+def _look_up(firsts: I64, files: I64, offsets: I64, ids: I64, kind: int, out: I64Out) -> bool:
+    count = len(ids)
+    for i in range(count):
+        if not 0 <= ids[i] < firsts[-1]:
+            return False
+        out[i] = find_cell(firsts, ids[i])
+    for i in range(count):
+        at = 2 * (ids[i] + out[i]) + kind
+        out[i], out[count + i], out[2 * count + i] = files[out[i]], offsets[at], offsets[at + 2] - offsets[at]
+    return True

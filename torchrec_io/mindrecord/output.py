@@ -1,0 +1,256 @@
+"""Laying rows out in pages, in files that stay hidden until the whole set is complete."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ..errors import Place, RecordError
+from ..storage.atomic import PendingFiles
+from ..storage.datafile import DataFile
+from .database import write_database
+from .encode import Row
+from .header import MAX_HEADER, MAX_PAGE, PREFIX, Group, Header, read_header
+from .shards import Shard
+from .swap import swap
+
+_BUFFER_BYTES = 4 << 20
+_HEADER_BYTES_PER_GROUP = 450  # At most, for its blob page and a raw page of its own.
+_FORBIDDEN = "\\:*?\"<>|`&';"
+_MAX_SHARDS = 1000
+
+
+def shard_paths(file_name: str | os.PathLike[str], count: int) -> list[str]:
+    path = os.path.expanduser(os.fspath(file_name))
+    if "://" in path:
+        raise ValueError("records are written to local files; copy them to the store afterwards")
+    name = os.path.basename(path)
+    if not name or name != name.strip(" ") or set(name) & set(_FORBIDDEN):
+        raise ValueError(f"MindSpore cannot open {name!r}: it needs a name without {_FORBIDDEN} or a space at an end")
+    if count > _MAX_SHARDS:
+        raise ValueError(f"a set has at most {_MAX_SHARDS} shards, not {count}")
+    path = os.path.abspath(path)
+    return [path] if count == 1 else [f"{path}{shard:0{len(str(count - 1))}d}" for shard in range(count)]
+
+
+class _ShardOutput:
+    """One data file. A group ends when its blob page or its raw page is full, so no record is ever moved."""
+
+    def __init__(self, path: str, header: Header) -> None:
+        self.path, self._header = path, header
+        used = header.used()
+        self._pages = max(used, default=-1) + 1
+        self._closed = list(header.groups)
+        self._rows = self._blob_page = self._raw_page = self._raw_start = 0
+        self._blob_stop = self._raw_stop = MAX_PAGE  # With no page to go on in, the first row opens both.
+        if self._closed and (last := self._closed[-1]).raw_stop == used[last.raw_page]:
+            self._rows, self._blob_page, self._blob_stop, self._raw_page, self._raw_start, self._raw_stop = last
+            self._closed.pop()
+        self._raw, self._blob = bytearray(), bytearray()
+        self._pending: list[tuple[int, bytearray]] = []
+
+    @property
+    def group_count(self) -> int:
+        return len(self._closed) + 1
+
+    @property
+    def header(self) -> Header:
+        last = Group(self._rows, self._blob_page, self._blob_stop, self._raw_page, self._raw_start, self._raw_stop)
+        return replace(self._header, groups=(*self._closed, last) if self._rows else tuple(self._closed))
+
+    def add(self, row: Row) -> int:
+        """Buffer a row, and give its size."""
+        raw, parts, size = row
+        raw_size, blob_size, page_size = PREFIX + len(raw), PREFIX + size, self._header.page_size
+        if self._raw_stop + raw_size > page_size or self._blob_stop + blob_size > page_size:
+            self._open_group(self._raw_stop + raw_size > page_size)
+        self._raw += len(raw).to_bytes(PREFIX, "little") + raw
+        self._blob += size.to_bytes(PREFIX, "little")
+        for part in parts:
+            self._blob += part
+        self._rows += 1
+        self._raw_stop += raw_size
+        self._blob_stop += blob_size
+        return raw_size + blob_size
+
+    def _open_group(self, with_raw_page: bool) -> None:
+        self._set_aside()
+        if self._rows:
+            last = self._rows, self._blob_page, self._blob_stop, self._raw_page, self._raw_start, self._raw_stop
+            self._closed.append(Group(*last))
+        self._rows, self._blob_page, self._blob_stop = 0, self._pages, 0
+        if with_raw_page:
+            self._raw_page, self._raw_stop = self._pages + 1, 0
+        self._raw_start = self._raw_stop
+        self._pages += 1 + with_raw_page
+
+    def _set_aside(self) -> None:
+        for page, stop, data in (
+            (self._blob_page, self._blob_stop, self._blob),
+            (self._raw_page, self._raw_stop, self._raw),
+        ):
+            if data:
+                self._pending.append((self._header.start_of(page) + stop - len(data), data))
+        self._raw, self._blob = bytearray(), bytearray()
+
+    def flush(self) -> None:
+        self._set_aside()
+        if self._pending:
+            with open(self.path, "r+b") as out:
+                for offset, data in self._pending:
+                    out.seek(offset)
+                    out.write(data)
+            self._pending = []
+
+    def resize(self, header_size: int, page_size: int) -> None:
+        """Move the pages apart. Going from the last byte to the first, nothing is overwritten before it has moved."""
+        self.flush()
+        old = self.header
+        self._header = new = replace(self._header, header_size=header_size, page_size=page_size)
+        with open(self.path, "r+b") as file:
+            for page, used in sorted(old.used().items(), reverse=True):
+                for start in reversed(range(0, used, _BUFFER_BYTES)):
+                    file.seek(old.start_of(page) + start)
+                    data = file.read(min(_BUFFER_BYTES, used - start))
+                    file.seek(-len(data), os.SEEK_CUR)
+                    file.write(bytes(len(data)))
+                    file.seek(new.start_of(page) + start)
+                    file.write(data)
+
+    def finish(self, header: Header) -> None:
+        with open(self.path, "r+b") as out:
+            out.write(header.to_bytes())
+            out.seek(-len(b"ENCRYPT"), os.SEEK_END)
+            if out.read() == b"ENCRYPT":  # MindSpore would take the file for an encrypted one.
+                out.write(b"\0")
+
+
+class SetOutput:
+    """All the files of a set. After any failure they are gone, and an earlier set of that name is as it was."""
+
+    def __init__(self, paths: Sequence[str], overwrite: bool) -> None:
+        self.paths = list(paths)
+        self.files = PendingFiles([*paths, *(f"{path}.db" for path in paths)], overwrite)
+        self.failed = False
+        self._overwrite, self._buffered = overwrite, 0
+        self._shards: list[_ShardOutput] = []
+        self._earlier: Sequence[Shard] = ()
+
+    @property
+    def is_started(self) -> bool:
+        return bool(self._shards)
+
+    def start(self, header: Header) -> None:
+        self._begin([replace(header, shard=shard) for shard in range(len(self.paths))])
+
+    def start_from(self, shards: Sequence[Shard]) -> None:
+        """Go on from a copy of a set's pages, which leaves the set itself untouched until `commit`."""
+        self._earlier = shards
+        self._begin([shard.header for shard in shards])
+        for number, (file, header) in enumerate(shards):
+            with self._writing(number), file.open() as source, open(self.files.parts[number], "r+b") as out:
+                for page, used in header.used().items():
+                    source.seek(out.seek(header.start_of(page)))
+                    for start in range(0, used, _BUFFER_BYTES):
+                        out.write(source.read(min(_BUFFER_BYTES, used - start)))
+
+    def _begin(self, headers: list[Header]) -> None:
+        self._shards = [_ShardOutput(part, header) for part, header in zip(self.files.parts, headers)]
+        self._header_size, self.page_size = headers[0].header_size, headers[0].page_size
+        bare = len(replace(headers[-1], groups=()).to_bytes()) + 64 * len(headers[0].schema)
+        self._most_groups = (MAX_HEADER - bare) // _HEADER_BYTES_PER_GROUP
+
+    def make_room(self, shard: int, rows: Sequence[Row], largest: int) -> None:
+        """Before rows are added: widen the pages for a record of `largest` bytes, and see that the header has room."""
+        if largest > self.page_size:
+            self._resize(self._header_size, min(1 << (largest - 1).bit_length(), MAX_PAGE))
+        room = self._most_groups - self._shards[shard].group_count
+        if len(rows) > room:  # Two groups in a row hold more than a page, unless a raw page ends between them.
+            size = sum(2 * PREFIX + len(row.raw) + row.blob_size for row in rows)
+            if 2 * size // self.page_size + 2 > room:
+                cause = "the shard has as many pages as a header can list; commit, and use larger pages or more shards"
+                raise RecordError(cause, Place(self.paths[shard]))
+
+    def add(self, shard: int, rows: Sequence[Row]) -> None:
+        add = self._shards[shard].add
+        try:
+            for row in rows:
+                self._buffered += add(row)
+                if self._buffered > _BUFFER_BYTES:
+                    self._flush()
+        except BaseException:
+            self.discard()
+            raise
+
+    def _flush(self) -> None:
+        for number, shard in enumerate(self._shards):
+            with self._writing(number):
+                shard.flush()
+        self._buffered = 0
+
+    def _resize(self, header_size: int, page_size: int) -> None:
+        for number, shard in enumerate(self._shards):
+            with self._writing(number):
+                shard.resize(header_size, page_size)
+        self._header_size, self.page_size = header_size, page_size
+
+    def commit(self, **settled: object) -> None:
+        """`settled` are header fields that were not known at the start."""
+
+        def header_of(shard: _ShardOutput) -> Header:
+            return replace(shard.header, **settled)  # type: ignore[arg-type]
+
+        self._flush()
+        needed = max(len(header_of(shard).to_bytes()) for shard in self._shards)
+        if needed > self._header_size:
+            self._resize(min(1 << (needed + 16).bit_length(), MAX_HEADER), self.page_size)
+        for number, shard in enumerate(self._shards):
+            with self._writing(number):
+                shard.finish(header := header_of(shard))
+            with self._writing(index := len(self.paths) + number):
+                write_database(Shard(DataFile.at(shard.path), header), self.files.parts[index])
+        self._publish()
+
+    def _publish(self) -> None:
+        folder, files = os.path.dirname(self.paths[0]), self.files
+        if not (self._overwrite and any(map(os.path.lexists, files.paths))):
+            return files.publish()
+        for number, (part, path) in enumerate(zip(files.parts, files.paths)):
+            with self._writing(number), open(part, "r+b") as written:
+                os.fsync(written.fileno())
+                if self._earlier and os.path.exists(path):
+                    shutil.copymode(path, part)
+        try:
+            for file, _ in self._earlier:
+                if DataFile.at(file.path) != file:
+                    raise RecordError("another writer has changed the set, so nothing was appended", Place(file.path))
+            stale = {name + suffix: None for name in self._earlier_shards() for suffix in ("", ".db")}
+            swap(folder, {**stale, **dict(zip(map(os.path.basename, files.paths), files.parts))})
+        finally:
+            files.discard()
+
+    def _earlier_shards(self) -> set[str]:
+        """The files of the set that is being replaced, which may have had more shards."""
+        with contextlib.suppress(OSError, RecordError):
+            first = DataFile.at(self.paths[0])
+            names = read_header(first).addresses
+            if first.name in names:
+                return {name for name in names if read_header(first.sibling(name)).addresses == names}
+        return set()
+
+    def discard(self) -> None:
+        self.failed = True
+        self.files.discard()
+
+    @contextlib.contextmanager
+    def _writing(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.discard()
+            if isinstance(error, OSError):
+                raise OSError(error.errno, error.strerror, self.files.paths[number]) from None
+            raise
