@@ -14,7 +14,31 @@ from torchrec_io import CorruptRecordError, Feature, MindRecordDataset, SchemaEr
 from torchrec_io.mindrecord import FileReader, index
 from torchrec_io.mindrecord.source import MindRecordSource
 
-SETS = ["basic", "default_sizes", "no_blob", "blob_only", "single_int_array", "all_dtypes", "shapes", "extreme_ints", "special_floats", "empty_values", "unicode", "shards_4", "shards_11", "shards_4_one_row", "no_rows", "no_rows_shards_4", "appended", "multi_page_blob", "multi_page_raw", "index_fields", "mindspore_1_0_0", "public/v2_int_arrays", "public/graph"]
+SETS = [
+    "basic",
+    "default_sizes",
+    "no_blob",
+    "blob_only",
+    "single_int_array",
+    "all_dtypes",
+    "shapes",
+    "extreme_ints",
+    "special_floats",
+    "empty_values",
+    "unicode",
+    "shards_4",
+    "shards_11",
+    "shards_4_one_row",
+    "no_rows",
+    "no_rows_shards_4",
+    "appended",
+    "multi_page_blob",
+    "multi_page_raw",
+    "index_fields",
+    "mindspore_1_0_0",
+    "public/v2_int_arrays",
+    "public/graph",
+]
 
 
 @pytest.mark.parametrize("name", SETS)

@@ -279,7 +279,7 @@ def _unpack_one(buffer: U8, at: int, code: int, out: U8Out, to: int, item: int) 
 
 @helper
 def _unpack(buffer: U8, start: int, stop: int, count: int, out: U8Out, to: int, item: int) -> int:
-    """Four elements share a byte of width codes. They take at most 32 bytes, so the buffer's slack covers an overrun."""
+    """Four elements share a byte of width codes. They take at most 32 bytes, which the buffer's slack covers."""
     at, wide = start + 4 + (count + 3) // 4, 0
     for quad in range(count // 4):
         codes = load8(buffer, start + 4 + quad)

@@ -1,0 +1,1 @@
+"""MindRecord beside MindSpore."""

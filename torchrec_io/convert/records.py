@@ -1,0 +1,209 @@
+"""From any dataset to either format, with the records in their order and every value as it was."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..columns import WHOLE, Column, Columns, offsets_of
+from ..errors import SchemaError
+from ..features import Feature, feature_like
+from ..mindrecord import storing
+from ..mindrecord.database import why_not_indexable
+from ..mindrecord.schema import NAME, schema_as_json
+from ..mindrecord.writer import FileWriter
+from ..sources.base import Derived, Source
+from ..tfrecord.encode import as_array
+from ..tfrecord.source import TFRecordSource
+from ..tfrecord.writer import TFRecordWriter
+
+_INDEXED_FIELDS = 8
+_PAYLOADS = {"record": Feature("bytes")}
+
+
+class Converted(NamedTuple):
+    """What a converter wrote. Given as `features`, `features` read it back with the input's dtypes and shapes."""
+
+    paths: list[str]
+    num_records: int
+    features: dict[str, Feature]
+
+
+def to_tfrecord(
+    data: Any, path: str | os.PathLike[str], shards: int = 1, compression: str | None = None, overwrite: bool = False
+) -> Converted:
+    """Write a dataset's records as TFRecord files, named as `TFRecordWriter` names them.
+
+    Records that come unchanged from TFRecord files are copied byte for byte.
+    """
+    source = _source_of(data)
+    with TFRecordWriter(path, shards, compression, overwrite=overwrite) as writer:
+        firsts, (payloads, subsets) = _shard_firsts(len(source), shards), _payloads_of(source)
+        raw = not payloads and source.features == _PAYLOADS
+        features = dict(source.features)
+        if not (payloads or raw):
+            features = {name: _in_example(source, name, feature) for name, feature in _features_of(source).items()}
+        for turns in source.blocks("Converting"):
+            ids = firsts[turns % shards] + turns // shards  # The writer deals records out in turn.
+            if payloads or raw:
+                for subset in subsets:
+                    ids = subset.parent_ids(ids)
+                writer.write_batch((payloads or source).read(ids)["record"].rows())
+            else:
+                columns = _read(source, ids, features)
+                writer.write_batch({name: _for_example(column, features[name]) for name, column in columns.items()})
+    return Converted(writer.paths, writer.num_records, features)
+
+
+def to_mindrecord(data: Any, path: str | os.PathLike[str], shards: int = 1, overwrite: bool = False) -> Converted:
+    """Write a dataset's records as a MindRecord set, named as `FileWriter` names it.
+
+    Features that the format cannot declare get extra fields, from which `MindRecordDataset` restores them.
+    """
+    source = _source_of(data)
+    features = _features_of(source)
+    _check_names(features)
+    stored = storing.plan_all(features)
+    schema = storing.schema_for(stored)
+    indexable = [name for name in features if schema[name].type.startswith("int") and not schema[name].is_blob]
+    indexed: list[str] = []
+    for name in indexable:
+        if len(indexed) < _INDEXED_FIELDS and not why_not_indexable(name, schema, indexed):
+            indexed.append(name)
+    with FileWriter(path, shards, overwrite) as writer:
+        writer.add_schema(schema_as_json(schema), storing.to_desc(stored))
+        writer.add_index(indexed)
+        firsts = _shard_firsts(len(source), shards)
+        for ids in source.blocks("Converting"):
+            rows = _as_rows(source, ids, _read(source, ids, features), stored)
+            edges = (firsts - ids[0]).clip(0, len(ids))
+            for shard in np.flatnonzero(np.diff(edges)).tolist():
+                writer.write_to_shard(shard, rows[edges[shard] : edges[shard + 1]])
+    return Converted(writer.paths, writer.num_records, {name: kept.feature for name, kept in stored.items()})
+
+
+def converter_for(format: str) -> Any:
+    if format not in ("tfrecord", "mindrecord"):
+        raise ValueError(f"format must be 'tfrecord' or 'mindrecord', not {format!r}")
+    return to_tfrecord if format == "tfrecord" else to_mindrecord
+
+
+def _source_of(data: Any) -> Source:
+    source = getattr(data, "source", data)
+    if not isinstance(source, Source):
+        raise TypeError(f"data must be one of torchrec_io's datasets, not a {type(data).__name__}")
+    return source
+
+
+def _shard_firsts(count: int, shards: int) -> np.ndarray:
+    return offsets_of(count // shards + (np.arange(shards) < count % shards))
+
+
+def _features_of(source: Source) -> dict[str, Feature]:
+    """The schema. That of a map's results is taken from the first."""
+    features = dict(source.features)
+    if source.has_maps and len(source):
+        for name, column in _read(source, np.zeros(1, np.int64), features).items():
+            if column.loose:
+                value = _exact(column.values[0])
+                feature = feature_like(value)
+                is_array = isinstance(value, np.ndarray) and value.ndim > 1
+                features[name] = Feature(feature.dtype, f"{name}_shape") if is_array else feature
+    return features
+
+
+def _read(source: Source, ids: np.ndarray, features: dict[str, Feature]) -> Columns:
+    columns = source.read(ids)
+    if WHOLE in columns or columns.keys() != features.keys():
+        cause = "this record or one near it is not a dict with the keys that the first has"
+        raise SchemaError(cause, source.place(int(ids[0])))
+    return columns
+
+
+def _exact(value: Any) -> Any:
+    """A map's result with tensors as arrays, and Python floats as float64 so that no writer rounds them."""
+    if isinstance(value, list | tuple):
+        return [_exact(item) for item in value]
+    if hasattr(value, "detach"):
+        return as_array(value.float() if str(value.dtype) == "torch.bfloat16" else value)
+    return np.float64(value) if type(value) is float else value
+
+
+def _values(column: Column) -> list[Any]:
+    return [_exact(value) for value in column.values] if column.loose else column.rows()
+
+
+# TFRecord
+
+
+def _payloads_of(source: Source) -> tuple[Source | None, list[Derived]]:
+    """If the records are whole Examples from TFRecord files: their payloads, and the subsets that lead to those."""
+    subsets = []
+    while isinstance(source, Derived) and (type(source).draw, type(source).read) == (Derived.draw, Derived.read):
+        subsets.append(source)
+        source = source.parent
+    if type(source) is TFRecordSource and (source.request is None or not source.request.named):
+        return TFRecordSource(source.files, None, len(source.damaged)), subsets
+    return None, []
+
+
+def _is_tfrecord(source: Source) -> bool:
+    return isinstance(source, TFRecordSource) or any(map(_is_tfrecord, source.parents))
+
+
+def _for_example(column: Column, feature: Feature) -> Any:
+    if column.present is None and not column.offsets and column.values.dtype != object:
+        return column.values
+    values = _values(column)
+    if not (column.loose or feature.encoding or feature.is_text or isinstance(feature.shape, str)):
+        if len(feature.shape) > 1:
+            values = [[np.ravel(step) for step in steps] for steps in values]
+    if column.present is not None:
+        values = [value if present else None for value, present in zip(values, column.present)]
+    return values
+
+
+def _in_example(source: Source, name: str, feature: Feature) -> Feature:
+    """How a feature is stored: as a plain list where one holds it exactly, and as a feature list if it was one."""
+    dtype, shape = feature.numpy_dtype, feature.shape
+    if isinstance(shape, str) and len(source):  # A TensorProto holds its own shape.
+        shape = (None,) * np.ndim(_values(source.read(np.zeros(1, np.int64), [name])[name])[0])
+    is_listed = dtype.kind in "bi" or (dtype.kind == "u" and dtype.itemsize < 8) or dtype in ("float16", "float32")
+    is_steps = len(shape) == 2 and shape[0] is None and shape[1] and not feature.encoding and _is_tfrecord(source)
+    is_plain = feature.is_text or feature.is_ragged or (is_listed and (len(shape) <= 1 or is_steps))
+    default, encoding = feature.default if feature.optional else None, None if is_plain else "tensor"
+    return Feature(feature.dtype, shape, default, encoding, feature.optional, length=feature.length)
+
+
+# MindRecord
+
+
+def _check_names(features: dict[str, Feature]) -> None:
+    if not features:
+        raise SchemaError("there are no features to write")
+    forbidden = [name for name in features if not isinstance(name, str) or not NAME.fullmatch(name)]
+    if forbidden:
+        mapping = {name: "_".join(NAME.findall(str(name))) or "value" for name in forbidden}
+        cause = f"MindRecord allows only ASCII letters, digits and _ in a name; convert dataset.rename({mapping})"
+        raise SchemaError(cause, feature=forbidden[0])
+
+
+def _as_rows(source: Source, ids: np.ndarray, columns: Columns, stored: dict[str, storing.Stored]) -> list[Any]:
+    fields: dict[str, list[Any]] = {}
+    for name, column in columns.items():
+        kept = stored[name]
+        if not column.loose and kept.is_plain:
+            fields[name] = column.values.tolist() if kept.feature.shape == () else column.rows()
+        else:
+            rows: list[dict[str, Any]] = []
+            for record, value in zip(ids.tolist(), _values(column)):
+                try:
+                    rows.append(kept.split(name, value))
+                except (TypeError, ValueError) as error:
+                    raise SchemaError(str(error), source.place(record), name) from None
+            fields.update({key: [row[key] for row in rows] for key in rows[0]})
+        if kept.present:
+            fields[kept.present] = [1] * len(ids) if column.present is None else column.present.astype(int).tolist()
+    return [dict(zip(fields, values)) for values in zip(*fields.values())]
