@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,9 @@ from ..features import Feature, FeatureSpec, Request
 from ..lazy import lazy
 from ..plan.order import Layout
 from ..sources.base import Derived, Names, Source, digest
-from ..storage.paths import DataFile, find_files
+from ..storage.parallel import REQUESTS, in_threads
+from ..storage.paths import DataFile, find_files, is_url
+from ..storage.stores import locate
 from .fields import Field, field_for
 from .metadata import read_json, read_text, understanding
 from .schema import Leaf, leaves
@@ -45,8 +48,7 @@ class TFDSSource(Derived):
         decode_images: bool = False,
         storage_options: Any = None,
     ) -> TFDSSource:
-        folder, request = os.fsdecode(directory).rstrip("/"), Request.parse(features)
-        info = _find_info(folder, storage_options)
+        request, info = Request.parse(features), _find_info(os.fsdecode(directory), storage_options)
         chosen = choose(read_splits(read_json(info), info), split)
         try:
             described = info.sibling("features.json")
@@ -60,7 +62,7 @@ class TFDSSource(Derived):
         if not fields:
             raise SchemaError("the dataset has no features", Place(described.path))
 
-        files = find_files([f"{folder}/{shard.name}" for shard in chosen], (), storage_options) if chosen else []
+        files = in_threads(info.sibling, [shard.name for shard in chosen], REQUESTS * info.is_remote)
         stored = {key: feature for field in fields.values() for key, feature in field.stored.items()}
         declared = {key for name, field in fields.items() if name in schema for key in field.stored}
         sequences = {
@@ -149,8 +151,9 @@ class TFDSSource(Derived):
 
 
 def _find_info(folder: str, storage_options: Any) -> DataFile:
+    folder, rest = locate(folder, storage_options or {}).split() if is_url(folder) else (folder, "")
     try:
-        return find_files(f"{folder}/dataset_info.json", (), storage_options)[0]
+        return find_files(posixpath.join(folder, "dataset_info.json") + rest, (), storage_options)[0]
     except FileNotFoundError as error:
         patterns = [f"{glob.escape(folder)}/{levels}/dataset_info.json" for levels in ("*", "*/*")]
         below = [path for pattern in patterns for path in glob.glob(pattern)]

@@ -45,7 +45,7 @@ def _shards(dataset: str, split: Any) -> list[Shard]:
         words.update(SHARD_INDEX=index, NUM_SHARDS=total, SHARD_X_OF_Y=f"{index}-of-{total}")
         parts = re.split(r"\{(\w+)\}", field(split, "filepath_template") or _TEMPLATE)
         name = "".join(words[part] if i % 2 else part for i, part in enumerate(parts))
-        if ".." in name.split("/") or re.search(r"[*?[\0]|::", name):
+        if not {"", ".."}.isdisjoint(name.split("/")) or re.search(r"[\\?#\0]|::", name):
             raise ValueError(f"{name!r} is not the name of a file in the dataset's directory")
         if count < 0:
             raise ValueError(f"a shard has {count} records")

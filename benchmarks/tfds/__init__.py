@@ -1,0 +1,1 @@
+"""TFDS directories: RLDS windows, and JPEG decoding."""
