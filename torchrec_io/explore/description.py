@@ -122,7 +122,7 @@ def _range(found: Statistics) -> list[str]:
 
 
 def _values(found: Statistics) -> list[str]:
-    repeated = [f"{short(value, 28)} ×{count:,}" for value, count in found.commonest[:3] if count > 1]
+    repeated = [f"{short(value, 32)} ({count:,} times)" for value, count in found.commonest[:3] if count > 1]
     return ([] if found.distinct is None else [f"{found.distinct:,} distinct"]) + repeated
 
 

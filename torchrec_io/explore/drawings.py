@@ -31,11 +31,12 @@ def draw_batch(batch: Mapping[str, Any], feature: str | None = None, side: str =
     """Each row of a padded or packed batch as a bar, with its padding in grey.
 
     Args:
-        feature: by default, the first one that is padded.
+        feature: by default, the one that is packed, or else the first that is padded.
         side: where the padding is, as given to `batch`.
     """
     padded = [name for name in batch if f"{name}_length" in batch and getattr(batch[name], "ndim", 0) > 1]
     padded = [name for name in padded if f"{name}_offsets" not in batch]
+    padded.sort(key=lambda name: f"{name}_segment_ids" not in batch)
     if feature is not None and feature not in batch:
         raise unknown_feature(feature, batch)
     if not padded or feature not in (None, *padded):
@@ -67,7 +68,7 @@ def draw_batch(batch: Mapping[str, Any], feature: str | None = None, side: str =
 def draw_plan(dataset: Dataset, world_size: int = 1, num_workers: int = 0, epoch: int = 0) -> Figure:
     """The records that each rank gets at each step after `set_epoch(epoch)`, coloured by the worker that reads them.
 
-    It shows the first steps, up to 40 records a rank. Records that a pass repeats to keep ranks in step are red.
+    It shows the first steps, up to 40 records a rank. A record that has come up before is red.
     """
     if whole_number(world_size, "world_size", 1) > _MOST_RANKS:
         raise ValueError(f"draw_plan shows at most {_MOST_RANKS} ranks, not {world_size}")
@@ -86,7 +87,7 @@ def draw_plan(dataset: Dataset, world_size: int = 1, num_workers: int = 0, epoch
             cells = [(lefts[number] + i, 1) for i in range(len(ids))]
             axes.broken_barh(cells, (rank - 0.4, 0.8), facecolors=colour, edgecolors="white")
             for (left, _), record in zip(cells, ids):
-                style = {"color": "#b00020", "weight": "bold"} if record in seen else {"color": "black"}
+                style: Any = {"color": "#b00020", "weight": "bold"} if record in seen else {"color": "black"}
                 axes.text(left + 0.5, rank, str(record), ha="center", va="center", size=9, **style)
                 seen.add(record)
     for worker, colour in enumerate(_COLOURS[:workers]):
@@ -115,7 +116,9 @@ def planned_steps(dataset: Dataset, world_size: int, epoch: int) -> tuple[list[l
 
 
 def _figure(width: float, height: float) -> Figure:
-    return _drawing_class()(figsize=(width, height), dpi=90, layout="constrained")
+    figure = _drawing_class()(figsize=(width, height), dpi=90)
+    figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.1)
+    return figure
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..sources.files import FileSource
 from ..storage.paths import DataFile
 from ..tfrecord.source import TFRecordSource
 
-METHODS = {
+_METHODS = {
     "Concatenated": "concat",
     "Enumerated": "enumerate",
     "Filter": "filter",
@@ -29,8 +28,7 @@ METHODS = {
     "Windows": "windows",
     "Zipped": "zip",
 }
-"""The method that makes each kind of derived source."""
-
+_SELF_DESCRIBING = {"MindRecord", "TFDS"}  # Their headers have the count and the schema.
 _QUICK_RECORDS = {"filter": 20_000, "filter_length": 1_000_000, "windows": 1_000_000, "split": 10_000_000}
 _QUICK_BYTES = 32 << 20
 
@@ -61,14 +59,13 @@ class Overview:
 
 def overview(source: Source, count: int) -> Overview:
     """The facts about a source and its first `count` records. It never raises for bad data."""
-    origins = list(file_sources(source))
-    formats = [type(origin).__name__.removesuffix("Source") for origin in origins]
-    found = Overview([file for origin in origins for file in origin.files], list(dict.fromkeys(formats)))
+    formats = [type(origin).__name__.removesuffix("Source") for origin in _origins(source)]
+    found = Overview(files_of(source), list(dict.fromkeys(formats)))
     try:
         _look(source, count, found)
     except Exception as error:  # A map may raise anything.
         found.problem = error
-        if isinstance(source, TFRecordSource) and is_not_example(error):
+        if type(source) is TFRecordSource and is_not_example(error):
             with contextlib.suppress(Exception):
                 _look(TFRecordSource(source.files, None), count, found)
                 found.raw, found.problem = True, None
@@ -79,39 +76,56 @@ def is_not_example(error: Exception) -> bool:
     return isinstance(error, SchemaError) and "raw=True" in error.cause
 
 
-def file_sources(source: Source) -> Iterator[FileSource]:
-    if isinstance(source, FileSource):
-        yield source
-    else:
-        for parent in source.parents:
-            yield from file_sources(parent)
+def method_of(source: Source) -> str | None:
+    """The method that made a source, or None if it stands for a format's files."""
+    return next((_METHODS[kind.__name__] for kind in type(source).__mro__ if kind.__name__ in _METHODS), None)
+
+
+def files_of(source: Source) -> list[DataFile]:
+    return [file for leaf in _leaves(source) for file in getattr(leaf, "files", ())]
+
+
+def start_of(source: Source, count: int) -> Source:
+    """The source itself if all of it is at hand, and else its preview."""
+    return source if _is_ready(source) else source.preview(count)
+
+
+def _origins(source: Source) -> list[Source]:
+    return [origin for parent in source.parents for origin in _origins(parent)] if method_of(source) else [source]
+
+
+def _leaves(source: Source) -> list[Source]:
+    return [leaf for parent in source.parents for leaf in _leaves(parent)] or [source]
 
 
 def _look(source: Source, count: int, found: Overview) -> None:
     while not _is_quick(source, count):
-        found.before, source = METHODS.get(type(source).__name__), source.parents[0]
-    start = source.preview(count)
-    if start is not source:
+        found.before, source = method_of(source), source.parents[0]
+    start = start_of(source, count)
+    if start is not source and not (method_of(source) is None and set(found.formats) <= _SELF_DESCRIBING):
         found.inferred_from = len(start)
     elif not found.before:
-        found.num_records = len(start)
-    found.compressions = list(dict.fromkeys(c for origin in file_sources(start) for c in origin.index.compressions))
+        found.num_records = len(source)
+    indexes = [leaf.index for leaf in _leaves(start) if isinstance(leaf, FileSource)]
+    found.compressions = list(dict.fromkeys(kind for index in indexes for kind in index.compressions))
     found.features = start.features
     ids = np.arange(min(count, len(start)))
     found.records = to_records(start.read(ids)) if len(ids) else []
 
 
 def _is_quick(source: Source, count: int) -> bool:
-    return not source.parents or (all(_is_quick(p, count) for p in source.parents) and _is_ready(source.preview(count)))
+    if not method_of(source):
+        return True
+    return all(_is_quick(parent, count) for parent in source.parents) and _is_ready(start_of(source, count))
 
 
 def _is_ready(source: Source) -> bool:
-    """Whether its first records come without indexing, scanning or mapping much."""
-    if isinstance(source, FileSource):
-        return source.sampled is not None or source.preview(1) is source
+    """Whether its records come without indexing, scanning or mapping much."""
+    method = method_of(source)
+    if not method:
+        return source.preview(1) is source
     if not all(map(_is_ready, source.parents)):
         return False
-    method = METHODS.get(type(source).__name__, "")
     if method not in _QUICK_RECORDS or "layout" in vars(source):
         return True
     parent = source.parents[0]

@@ -18,6 +18,7 @@ from ..plan.plan import Plan, Position, Settings, Turns
 from ..plan.steps import Share
 from ..sources.base import Source
 from .description import Description, Padding, Statistics
+from .overview import start_of
 from .values import as_array
 
 _MOST_SAMPLED_BYTES = 256 << 20
@@ -36,8 +37,8 @@ def describe(source: Source, sample: int | None, batch_size: int = 32, max_token
     max_tokens = None if max_tokens is None else whole_number(max_tokens, "max_tokens", 1)
     whole, chosen = source, None
     if sample is not None:
-        affordable = max(int(_MOST_SAMPLED_BYTES / source.preview(1).layout.record_size), 1)
-        source = source.preview(count := min(whole_number(sample, "sample", 1), affordable))
+        affordable = max(int(_MOST_SAMPLED_BYTES / start_of(source, 1).layout.record_size), 1)
+        source = start_of(source, count := min(whole_number(sample, "sample", 1), affordable))
         if count < len(source):
             among = len(source) if source is whole else count
             chosen = np.sort(np.random.default_rng(0).choice(among, count, replace=False))
@@ -111,7 +112,7 @@ class _Tally:
                 self._feature = feature or feature_like(rows[0])
             count, shape = len(rows), self._feature.shape
             axis = shape.index(None) if feature and not isinstance(shape, str) else 0
-            sized = (row for row in rows if isinstance(row, str | bytes | list | tuple) or getattr(row, "ndim", 0))
+            sized = (row for row in rows if isinstance(row, str | bytes | list | tuple) or getattr(row, "shape", ()))
             lengths = np.array([row.shape[axis] if axis else len(row) for row in sized], np.int64)
             parts = [part for row in rows for part in _leaves(row) if len(part)]
         else:

@@ -111,7 +111,7 @@ def _message(value: bytes, width: int, depth: int) -> str | None:
     # Arrays of numbers can parse by chance. Serialisers write fields in order, and no longer write groups.
     if not fields or numbers != sorted(numbers) or numbers[-1] > 5000 or any(f.wire_type == 3 for f in fields):
         return None
-    shown = []
+    shown: list[str] = []
     for field in fields:
         if width < 12 and shown:
             return f"{{{', '.join(shown)}, …}}"

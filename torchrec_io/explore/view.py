@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..columns import side_name
 from ..plan.plan import Settings
 from ..sources.base import Source
-from .overview import METHODS, Overview, overview
+from .overview import Overview, method_of, overview
 from .pictures import thumbnails
 from .tables import byte_size, clipped, counted, faint, html_page, lines, text_page, unbroken
 from .values import short, type_of
@@ -26,7 +25,7 @@ def as_text(source: Source, name: str, settings: Settings) -> str:
 
 
 def as_html(source: Source, name: str, settings: Settings) -> str:
-    found, rows, pictured = overview(source, RECORDS), [], 0
+    found, rows, pictured = overview(source, RECORDS), list[list[str]](), 0
     for feature, kind, values in _table(found, _MOST_FEATURES):
         images = [thumbnails(value) if pictured < _MOST_ROWS_OF_THUMBNAILS else "" for value in values]
         pictured += any(images)
@@ -37,7 +36,7 @@ def as_html(source: Source, name: str, settings: Settings) -> str:
     return html_page(name, _summary(found), _notes(found, _steps(source, settings), _MOST_FEATURES), header, rows)
 
 
-def text_of(found: Overview, name: str, steps: str = "", most_features: int = _MOST_FEATURES) -> str:
+def text_of(found: Overview, name: str, remarks: list[str], most_features: int = _MOST_FEATURES) -> str:
     table, rows = _table(found, most_features), []
     width = max(_WIDTH - sum(max((len(row[i]) + 2 for row in table), default=0) for i in (0, 1)), 40)
     for feature, kind, values in table:
@@ -47,7 +46,7 @@ def text_of(found: Overview, name: str, steps: str = "", most_features: int = _M
         rows.append([feature, kind, cells[0]])
         rows += [["", "", cell] for cell in cells[1:] if len(table) <= 8]
     return text_page(
-        name, _summary(found), _notes(found, steps, most_features), ["feature", "type", "first records"], rows
+        name, _summary(found), _notes(found, remarks, most_features), ["feature", "type", "first records"], rows
     )
 
 
@@ -73,15 +72,13 @@ def _summary(found: Overview) -> str:
     return ", ".join(filter(None, [f"of {records}{files}", byte_size(sum(f.size for f in found.files)), compression]))
 
 
-def _notes(found: Overview, steps: str, most_features: int) -> list[str]:
-    names = [os.path.basename(file.path) for file in found.files]
-    notes = [f"Files: {', '.join(names if len(names) <= 2 else [names[0], '…', names[-1]])}"]
-    if steps:
-        notes.append(f"Steps: {steps}")
+def _notes(found: Overview, remarks: list[str], most_features: int) -> list[str]:
+    names = [file.name for file in found.files]
+    notes = [f"Files: {', '.join(names if len(names) <= 3 else [names[0], '…', names[-1]])}"] * bool(names)
+    notes += remarks
     if found.inferred_from is not None:
-        notes.append(
-            f"A sample: there is no index yet, so types are from the first {counted(found.inferred_from, 'record')}."
-        )
+        read = counted(found.inferred_from, "record")
+        notes.append(f"A sample of the first {read}, since there is no index yet. Inferred types may still change.")
     if found.before:
         notes.append(f"Shown as the records go into {found.before}(), which needs a pass over all of them.")
     if found.raw:
@@ -93,7 +90,8 @@ def _notes(found: Overview, steps: str, most_features: int) -> list[str]:
     return notes
 
 
-def _steps(source: Source, settings: Settings) -> str:
+def _steps(source: Source, settings: Settings) -> list[str]:
+    """A line about the methods that were applied, if any were."""
     steps = list(_methods(source))
     if settings.mix:
         steps = ["mix" if step == "concat" else step for step in steps]
@@ -108,11 +106,11 @@ def _steps(source: Source, settings: Settings) -> str:
     if settings.laps != 1:
         before_batch = settings.spanning and (settings.batch_size or settings.budget)
         steps.insert(len(steps) - bool(before_batch), f"repeat({'' if settings.laps is None else settings.laps})")
-    return " → ".join(steps)
+    return [f"Steps: {' → '.join(steps)}"] if steps else []
 
 
 def _methods(source: Source) -> Iterator[str]:
     if len(source.parents) == 1:
         yield from _methods(source.parents[0])
-    if method := METHODS.get(type(source).__name__):
+    if method := method_of(source):
         yield method

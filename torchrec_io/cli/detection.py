@@ -1,0 +1,94 @@
+"""Finding the format of files from their first bytes and their names."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import CorruptRecordError, Place
+from ..storage.compression import compression_by_magic, open_plain
+from ..storage.paths import NOT_DATA, DataFile, find_files
+from ..tfrecord.framing import starts_a_record
+
+_LOOKED_AT = 8
+_START = 4096
+_NAMES = {
+    "csv": r"\.[ct]sv(\.gz)?$",
+    "libsvm": r"\.(libsvm|svm|svmlight)(\.gz)?$",
+    "kaldi": r"\.ark(\.gz)?$",
+    "": r"\.(txt|jsonl|log)(\.gz)?$",
+    "mindrecord": r"mindrecord",
+    "tfrecord": r"tfrec|\.tfr\b|\.records?\b|tfevents",
+}
+_STARTS = {
+    "mindrecord": rb'....\0\0\0\0\{\s*"',
+    "tar": rb".{257}ustar[ \0]",
+    "kaldi": rb"[!-~]+ (\0B| ?\[\s)",
+    "libsvm": rb"(#[^\n]*\n)*[-+\d.,eE]+([ \t]+(qid|\d+):[-+\d.eE]+)+\s",
+}
+_DOWNLOADS = {
+    "cifar10": r"cifar-10-(python|binary|batches).*|data_batch_\d(\.bin)?",
+    "cifar100": r"cifar-100-(python|binary).*",
+    "mnist": r".*images.idx3-ubyte(\.gz)?",
+}
+
+
+def detect(spellings: Sequence[str], storage_options: Mapping[str, Any]) -> str:
+    """Where a folder holds several kinds, the records win over the text beside them."""
+    folder = spellings[0].rstrip("/") if len(spellings) == 1 else None
+    try:
+        files = find_files(spellings, (*NOT_DATA, "*.db", "*.pb", "*.scp", "*.array_record*"), storage_options)
+    except FileNotFoundError:  # Not every server lists its folders.
+        if folder and _is_tfds(folder, storage_options):
+            return "tfds"
+        raise
+    if folder and os.path.basename(folder) != files[0].name and _is_tfds(folder, storage_options):
+        return "tfds"
+    files = [file for file in files if file.size] or files
+    found = {_format_of(file): file for file in files[:: max(len(files) // _LOOKED_AT, 1)]}
+    kinds = found.keys() & {"tfrecord", "mindrecord"}
+    if "tar" in found and not kinds:
+        raise CorruptRecordError("this is a tar archive; unpack it first", Place(found["tar"].path))
+    kinds = kinds or ({"tfrecord"} if "unknown" in found else set(found))  # That reader says what else a file is.
+    if len(kinds) > 1:
+        raise ValueError(f"the files are of several formats ({', '.join(sorted(kinds))}); name the files of one")
+    return kinds.pop()
+
+
+def detect_download(path: str) -> str | None:
+    """The formats that only `convert` takes, by the names that they are published under."""
+    inside = [name for name in os.listdir(path) if not name.startswith(".")] if os.path.isdir(path) else []
+    for name in os.path.basename(os.path.abspath(path)), *inside:
+        for kind, pattern in _DOWNLOADS.items():
+            if re.fullmatch(pattern, name):
+                return kind
+    return "images" if inside and all(os.path.isdir(os.path.join(path, name)) for name in inside) else None
+
+
+def _is_tfds(folder: str, storage_options: Mapping[str, Any]) -> bool:
+    if re.search(r"[*?[]", folder):
+        return False
+    try:
+        return bool(find_files([f"{folder}/dataset_info.json", f"{folder}/features.json"], (), storage_options))
+    except OSError:
+        return False
+
+
+def _format_of(file: DataFile) -> str:
+    with file.open() as stream:
+        start = stream.read(_START)
+    if not starts_a_record(start) and (compression := compression_by_magic(start)):
+        with contextlib.suppress(CorruptRecordError), open_plain(file, compression) as stream:
+            start = stream.read(_START)
+    if starts_a_record(start):
+        return "tfrecord"
+    named = next((kind for kind, pattern in _NAMES.items() if re.search(pattern, file.name.lower())), None)
+    started = next((kind for kind, pattern in _STARTS.items() if re.match(pattern, start, re.DOTALL)), None)
+    if kind := (started if started == "mindrecord" else named or started):
+        return kind
+    # Records with a damaged start must not pass for text, and their lengths always hold zero bytes.
+    is_text = start and b"\0" not in start and not start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml"))
+    return "text" if is_text or named == "" else "unknown"

@@ -1,0 +1,95 @@
+"""From a command's arguments to a source."""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import click
+
+from ..lazy import lazy
+from ..sources.base import Source
+from ..storage.paths import find_files
+from .detection import detect
+
+_SOURCES = {
+    "tfrecord": "torchrec_io.tfrecord.source:TFRecordSource",
+    "mindrecord": "torchrec_io.mindrecord.source:MindRecordSource",
+    "tfds": "torchrec_io.tfds.source:TFDSSource",
+    "csv": "torchrec_io.text.csv:CsvSource",
+    "libsvm": "torchrec_io.text.libsvm:LibSVMSource",
+    "text": "torchrec_io.text.lines:TextLineSource",
+    "kaldi": "torchrec_io.cli.archives:KaldiSource",
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    files: tuple[str, ...]
+    format: str | None
+    split: str | None
+    options: dict[str, Any]
+    storage_options: dict[str, Any]
+    features: str | None = None
+    raw: bool = False
+
+    @lazy
+    def kind(self) -> str:
+        if self.raw and not self.format:
+            return "tfrecord"
+        return self.format or ("tfds" if self.split else detect(self.files, self.storage_options))
+
+    @lazy
+    def splits(self) -> dict[str, int]:
+        """The records of each split, if this is a TFDS directory."""
+        if self.kind != "tfds":
+            return {}
+        from ..tfds.metadata import read_json
+        from ..tfds.splits import read_splits
+
+        (info,) = find_files(f"{self.files[0].rstrip('/')}/dataset_info.json", (), self.storage_options)
+        return {name: sum(s.records for s in shards) for name, shards in read_splits(read_json(info), info).items()}
+
+    @lazy
+    def incomplete(self) -> dict[str, str]:
+        """Unless a split was chosen, why each that lacks a shard is left out. Often only some were downloaded."""
+        found = {}
+        for split in () if self.split else self.splits:
+            try:
+                replace(self, format="tfds", split=split).open()
+            except FileNotFoundError as error:
+                found[split] = f"the split {split!r} is incomplete and left out: {error}"
+        return found
+
+    def complete(self) -> Input:
+        if self.kind != "tfds" or self.split:
+            return self
+        return replace(self, format="tfds", split="+".join(s for s in self.splits if s not in self.incomplete) or "all")
+
+    def open(self) -> Source:
+        if self.kind == "tfds" and self.files[1:]:
+            raise click.UsageError("give one TFDS directory")
+        if self.kind == "tfds" and not self.split:
+            for problem in self.incomplete.values():
+                warnings.warn(problem, stacklevel=1)
+            return self.complete().open()
+        return self.call(pkgutil.resolve_name(_SOURCES[self.kind]).open)
+
+    def as_payloads(self) -> Input:
+        return replace(self, format="tfrecord", raw=True)
+
+    def call(self, function: Callable[..., Any], *more: Any, **fixed: Any) -> Any:
+        """Call a reader or converter with the files, then `more`, and the options, all of which it must know."""
+        features = self.features and self.features.split(",")
+        named = {"features": features, "raw": self.raw, "split": self.split, "storage_options": self.storage_options}
+        given = {**{name: value for name, value in named.items() if value}, **self.options}
+        known = [name for name in list(inspect.signature(function).parameters)[1 + len(more) :] if name not in fixed]
+        for name in given:
+            if name not in known:
+                raise click.UsageError(f"the format {self.kind} takes no {name!r}; it takes {', '.join(known)}")
+        # One path opens a whole MindRecord set, and a path in a list only its own shard.
+        return function(self.files if self.files[1:] else self.files[0], *more, **given, **fixed)
