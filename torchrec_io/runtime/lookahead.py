@@ -27,7 +27,8 @@ def announced(works: Iterator[Work], source: Source, order: Order, readers: int,
         yield work.part(0, stop)
         if stop < len(work.steps):
             works = itertools.chain([work.part(stop, len(work.steps))], works)
-    parts = (part for work in works for part in _cut(work, reach / _HINTS))
+    most = min(reach / _HINTS, layout.count / readers) if layout.whole else reach / _HINTS
+    parts = (part for work in works for part in _cut(work, most))
     waiting, ahead, in_lap = collections.deque[Work](), 0, 0
     while True:
         for part in itertools.islice(parts, 2 if ahead < reach else 0 if waiting else 1):

@@ -122,7 +122,7 @@ def _load(source: DataFile) -> dict[str, Arrays]:
         if len(own) != note["count"] + 1 or own[0] < 0 or own[-1] > note["size"] or (own[1:] < own[:-1]).any():
             return {}
         found[name] = Arrays(note, {"offsets": own})
-    return found
+    return {} if len(rest) else found
 
 
 def _is_note(note: Any) -> bool:

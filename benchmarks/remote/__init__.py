@@ -1,0 +1,1 @@
+"""Remote files, and local ones that are not in the page cache."""
