@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ..columns import WHOLE, Column, Columns, concatenate, from_records, objects, offsets_of, owner, to_records
 from ..conform import conform
+from ..cuts import Cut
 from ..errors import Place, SchemaError
 from ..features import Feature, unify
 from ..lazy import lazy
@@ -48,6 +50,13 @@ class Zipped(Derived):
             own = None if names is None else [name for name in wanted if name in part.features]
             if own != []:
                 columns.update(named(part.draw(ids, own, seeds ^ number << 56), "zip"))
+        return columns
+
+    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
+        columns = {}
+        for number, part in enumerate(self.parents):
+            if own := [name for name in names if name in part.features]:
+                columns.update(part.draw_cut(ids, own, seeds ^ number << 56, cut.among(part.features)))
         return columns
 
     def prefetch(self, ids: np.ndarray) -> None:
@@ -92,10 +101,16 @@ class Concatenated(Derived):
         return digest("concat", *(part.fingerprint for part in self.parents))
 
     def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+        return self._from_parts(ids, lambda part, own, where: part.draw(own, names, seeds[where]))
+
+    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
+        return self._from_parts(ids, lambda part, own, where: part.draw_cut(own, names, seeds[where], cut.of(where)))
+
+    def _from_parts(self, ids: np.ndarray, draw: Callable[[Source, np.ndarray, Any], Columns]) -> Columns:
         features, found, places = self.features, [], []
         for number, where in groups(owner(self._firsts, ids)):
             part = self.parents[number]
-            columns = part.draw(ids[where] - self._firsts[number], names, seeds[where])
+            columns = draw(part, ids[where] - self._firsts[number], where)
             if self.has_maps:
                 columns = from_records(to_records(columns))
             else:

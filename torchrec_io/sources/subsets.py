@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..columns import to_records
+from ..columns import Columns, to_records
+from ..cuts import Cut
 from ..lazy import lazy
 from ..plan.order import Layout
 from ..plan.permute import key_of, permute
@@ -23,6 +24,9 @@ def _runs(count: int) -> Iterator[np.ndarray]:
 
 
 class _Subset(Derived):
+    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
+        return self.parent.draw_cut(self.parent_ids(ids), names, seeds, cut)
+
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         return (self.parent.lengths(name)[self.parent_ids(ids)] for ids in _runs(len(self)))
 

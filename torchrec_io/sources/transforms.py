@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..columns import WHOLE, Column, Columns, from_records, to_records
+from ..cuts import Cut
 from ..errors import SchemaError, unknown_feature
 from ..features import Feature, feature_like
 from ..lazy import lazy
@@ -80,6 +81,12 @@ class Renamed(Derived):
         columns = self.parent.draw(ids, names and [old_names[name] for name in names], seeds)
         return {self._mapping.get(name, name): column for name, column in named(columns, "rename").items()}
 
+    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
+        old_names = self._old_names
+        cut = cut._replace(names=tuple(old_names[name] for name in cut.names))
+        columns = self.parent.draw_cut(ids, [old_names[name] for name in names], seeds, cut)
+        return {self._mapping.get(name, name): column for name, column in columns.items()}
+
     def lengths(self, name: str) -> np.ndarray:
         if len(self) and name not in self._old_names:
             raise unknown_feature(name, self._old_names)
@@ -107,6 +114,11 @@ class Enumerated(Derived):
         others = None if names is None else [name for name in wanted if name != self._name]
         columns = {} if others == [] else named(self.parent.draw(ids, others, seeds), "enumerate")
         return {**columns, self._name: Column(np.array(ids, np.int64))} if self._name in wanted else columns
+
+    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
+        others = [name for name in names if name != self._name]
+        columns = self.parent.draw_cut(ids, others, seeds, cut) if others else {}
+        return {**columns, **self.draw(ids, [self._name], seeds)} if self._name in names else columns
 
     def lengths(self, name: str) -> np.ndarray:
         return super().lengths(name) if name == self._name else self.parent.lengths(name)
