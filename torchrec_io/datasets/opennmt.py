@@ -22,4 +22,4 @@ class SequenceRecordDataset(Dataset):
     def __init__(
         self, files: Files, *, with_ids: bool = False, storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        super().__init__(SequenceRecordSource.of(files, with_ids, storage_options))
+        super().__init__(SequenceRecordSource.open(files, with_ids, storage_options))

@@ -16,7 +16,7 @@ from ..features import Feature, FeatureSpec, Request, as_names
 from ..lazy import lazy
 from ..storage.paths import DataFile, Files, find_files
 from .csv_header import Header, Options, read_header
-from .csv_infer import Seen, kinds_by_column
+from .csv_infer import Seen
 from .csv_rows import Cells, Dialect, find_rows, split
 from .decoding import codec_name, decoded, is_decodable
 from .numbers import MISSING, TEXT, Numbers, parse_numbers
@@ -177,11 +177,11 @@ class _CsvScanner(Scanner):
                 raise RowError(filled.argmax(), header.unnamed(column))
         if not (count := len(self._seen)):
             return
-        kinds = parse_numbers(cells.blobs(slice(count)), np.frombuffer(header.dialect.decimal.encode(), np.uint8)).kinds
-        for slot, ((name, seen), found) in enumerate(zip(self._seen.items(), kinds_by_column(kinds, count))):
+        kinds = parse_numbers(cells.blobs(slice(count)), header.dialect.point).kinds.reshape(-1, count)
+        for slot, ((name, seen), found) in enumerate(zip(self._seen.items(), np.bitwise_or.reduce(kinds).tolist())):
             seen.kinds |= found
             if found & TEXT and not seen.has_words:
-                seen.look_at(cells.blobs(slot)[kinds[slot::count] == TEXT], name, base, encoding)
+                seen.look_at(cells.blobs(slot)[kinds[:, slot] == TEXT], name, base, encoding)
 
     def summary(self) -> Any:
         seen = {name: [found.kinds, found.has_words, found.odd] for name, found in self._seen.items()}
@@ -204,7 +204,7 @@ class _Decoder:
         layouts = {f: f[0].layout([self._slots.get(name, -1) for name in f[1]]) for f in dict.fromkeys(forms)}
         firsts = dict(zip(layouts, offsets_of([len(layout) for layout in layouts.values()])))
         self._layouts, self._which = np.concatenate(list(layouts.values())), np.array([firsts[f] for f in forms])
-        self._points = np.array([ord(form[0].decimal) for form in forms], np.uint8)
+        self._points = np.concatenate([dialect.point for dialect, _ in forms])
 
     def __call__(self, records: Blobs, files: np.ndarray) -> Columns:
         """Raises `RowError`."""

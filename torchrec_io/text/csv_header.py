@@ -12,7 +12,7 @@ from ..blobs import Blobs
 from ..errors import RowError
 from .csv_rows import Cells, Dialect, Rows, find_rows, quote_fault, split
 from .decoding import decoded, excerpt
-from .numbers import FLOAT, INTEGER, parse_numbers
+from .numbers import FLOAT, INTEGER, TEXT, parse_numbers
 from .scanning import Chunk, TextFault
 
 MAX_COLUMNS = 1_000_000
@@ -22,6 +22,8 @@ _DELIMITERS = "\t;,|"  # Where several fit, the earlier is less likely to be par
 _TITLE = "if there is a title above the header, pass skip= with its count of lines"
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r*\n|\r)")
+_EXCEL_HINT = re.compile(rb"sep=([ -~\t])\r?\n")
+_NUMBER = re.compile(rb"[-+]?[\d.]+(?:[eE][-+]?\d+)?")
 _DECIMAL_COMMA = re.compile(rb"\s*[-+]?(?![1-9]\d{0,2},\d{3}\s*$)\d+,\d+(?:[eE][-+]?\d+)?\s*")
 _DECIMAL_POINT = re.compile(rb"\s*[-+]?(?![1-9]\d{0,2}\.\d{3}\s*$)\d*\.\d+\s*")
 
@@ -69,6 +71,8 @@ def read_header(chunk: Chunk, options: Options) -> Header | None:
         at = line.end()
     if chunk.size < at + SAMPLE and not chunk.is_last:
         return None
+    if hint := _EXCEL_HINT.match(chunk.buffer.data, at, chunk.size):
+        at, options = hint.end(), options._replace(delimiter=options.delimiter or bytes(hint[1]).decode())
     dialect = Dialect(options.delimiter or _delimiter(chunk, at, options.quote), options.quote)
     rows = _sample(chunk, at, dialect)
     if not len(rows.starts):
@@ -77,16 +81,22 @@ def read_header(chunk: Chunk, options: Options) -> Header | None:
     if not 0 < width <= MAX_COLUMNS:
         raise TextFault(first, quote_fault(width) if width < 0 else f"the row has over {MAX_COLUMNS} columns")
     cells = _cells(chunk, rows.starts[rows.widths == width], dialect, width)
-    top = Blobs(chunk.buffer, cells.starts[0], cells.stops[0])
-    is_spaced = width > 1 and bool((chunk.buffer[top.starts[1:]] == ord(" ")).all())
+    if width == 1 and not options.delimiter and _is_split_by_spaces(cells.blobs(0).objects()):
+        cause = "the columns seem to be separated by spaces; pass delimiter=' ', or ',' to read them as one"
+        raise TextFault(first, cause)
+    is_spaced = width > 1 and bool((chunk.buffer[cells.starts[0, 1:]] == ord(" ")).all())
     dialect = dialect._replace(spaced=is_spaced, decimal=options.decimal or _decimal(cells, dialect))
     if options.header is False:
         return Header(dialect, [f"column_{i}" for i in range(width)], first)
     if isinstance(options.header, tuple):
         return Header(dialect, list(options.header), first)
-    return Header(
-        dialect, _names(top, cells.escaped[0], dialect, options, first), find_rows(chunk, first, dialect, 1).end
-    )
+    if options.header is None:
+        _refuse_doubtful(cells, dialect)
+    header = Header(dialect, _names(cells, options, first), find_rows(chunk, first, dialect, 1).end)
+    for column, name in enumerate(header.names):
+        if not name and (cells.stops[1:, column] > cells.starts[1:, column]).any():
+            raise TextFault(first, header.unnamed(column))
+    return header
 
 
 def _sample(chunk: Chunk, at: int, dialect: Dialect) -> Rows:
@@ -122,17 +132,33 @@ def _decimal(cells: Cells, dialect: Dialect) -> str:
     return "," if any(map(_DECIMAL_COMMA.fullmatch, values)) and not any(map(_DECIMAL_POINT.fullmatch, values)) else "."
 
 
-def _names(fields: Blobs, escaped: np.ndarray, dialect: Dialect, options: Options, at: int) -> list[str]:
-    kinds = parse_numbers(fields, np.frombuffer(dialect.decimal.encode(), np.uint8))
-    numeric = (kinds.kinds & (INTEGER | FLOAT) != 0) & np.isfinite(kinds.floats)
-    if options.header is None and numeric.any():
-        cause = f"the first row has the number {excerpt(fields, int(numeric.argmax()))}, so it may not be a header"
-        raise TextFault(at, f"{cause}; pass header=False if it is data, or header=True if it names the columns")
+def _is_split_by_spaces(lines: np.ndarray) -> bool:
+    rows = [line.split() for line in lines]
+    is_table = len(rows) > 1 and len(rows[0]) > 1 and all(len(row) == len(rows[0]) for row in rows)
+    return is_table and any(all(map(_NUMBER.fullmatch, column)) for column in zip(*rows[1:]))
+
+
+def _refuse_doubtful(cells: Cells, dialect: Dialect) -> None:
+    """Taking the wrong row as the header would lose a record, or turn columns of numbers into text."""
+    parsed = parse_numbers(cells.blobs(slice(None)), dialect.point)
+    numeric = ((parsed.kinds & (INTEGER | FLOAT) != 0) & np.isfinite(parsed.floats)).reshape(cells.starts.shape)
+    if numeric[0].any():
+        cause = f"the first row has the number {excerpt(parsed.fields, int(numeric[0].argmax()))}, so it may be data"
+        raise TextFault(cells.starts[0, 0], f"{cause}; pass header=False if it is, or header=True if it is the header")
+    if len(numeric) > 3 and not numeric[1].any():
+        headed = (parsed.kinds.reshape(numeric.shape)[1] == TEXT) & numeric[2:].all(axis=0)
+        if headed.any():
+            cause = "the row has words above columns of numbers, like a second header"
+            advice = "pass skip= to leave out lines above the data's own header, or header=True if the row is data"
+            raise TextFault(cells.starts[1, 0], f"{cause}; {advice}")
+
+
+def _names(cells: Cells, options: Options, at: int) -> list[str]:
     try:
-        texts = decoded(fields, options.encoding)
+        texts = decoded(Blobs(cells.buffer, cells.starts[0], cells.stops[0]), options.encoding)
     except RowError as error:
         raise TextFault(at, f"the header {error.cause}") from None
-    quote = dialect.quote or ""
+    quote, escaped = options.quote or "", cells.escaped[0]
     names = [(text.replace(2 * quote, quote) if doubled else text).strip() for text, doubled in zip(texts, escaped)]
     if any("\0" in name for name in names):
         raise TextFault(at, "the header has NUL bytes, so the file is binary or UTF-16; save it as UTF-8 text")

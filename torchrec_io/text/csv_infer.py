@@ -5,16 +5,14 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..blobs import Blobs
 from ..features import Feature
 from .numbers import BOOL, CODE, EMPTY, FLOAT, INTEGER, MISSING, NULL, TEXT, WIDE
 
 _LOOKS_PER_CHUNK = 200
 _SPELLED_NUMBER = re.compile(
-    r"""(?=.*\d) ['(]? [-+−–]? (?:[$€£¥₹]\s?-?)?
-    (?: \d{1,3} (?:,\d\d)* (?:[.,'’\s٬]\d{3})+ | \d* ) (?:[.,٫]\d+)? (?:[eE][-+]?\d+)?
+    r"""(?=.*\d) ['(]? [-+−–－]? (?:[$€£¥₹]\s?-?)?
+    (?: \d{1,3} (?:,\d\d)* (?:[.,'’\s٬，]\d{3})+ | \d* ) (?:[.,٫．]\d+)? (?:[eE][-+]?\d+)?
     (?:\s?[%$€£¥₹])? [-)]?""",
     re.VERBOSE,
 )
@@ -68,7 +66,3 @@ class Seen:
         if kinds & (TEXT | CODE | BOOL | WIDE) or (not kinds and self.kinds & NULL):
             return Feature("str", optional=bool(self.kinds & EMPTY))
         return Feature(float_dtype, optional=optional)
-
-
-def kinds_by_column(kinds: np.ndarray, columns: int) -> list[int]:
-    return np.bitwise_or.reduce(kinds.reshape(-1, columns), axis=0).tolist()

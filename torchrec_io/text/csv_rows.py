@@ -31,6 +31,10 @@ class Dialect(NamedTuple):
     spaced: bool = False
     decimal: str = "."
 
+    @property
+    def point(self) -> np.ndarray:
+        return np.frombuffer(self.decimal.encode(), np.uint8)
+
     def layout(self, slots: Sequence[int] = ()) -> np.ndarray:
         quote = ord(self.quote) if self.quote else -1
         return np.array([ord(self.delimiter), quote, self.spaced, len(slots), *slots], np.int64)

@@ -73,14 +73,10 @@ class _LineScanner(Scanner):
         self._skip, self._comment, self._codec = skip, comment, codec
 
     def begin(self, codec: str | None) -> None:
-        if codec and self._codec and codec.startswith(self._codec):
+        if codec and self._codec:
+            if not codec.startswith(self._codec):
+                raise TextFault(0, f"the file has the byte-order mark of {codec}; pass encoding={codec[:6]!r}")
             self._codec = codec
-        elif codec:
-            if self._codec or codec != "utf-8":
-                name = codec[:6]
-                raise TextFault(
-                    0, f"the file starts with the byte-order mark of {name.upper()}; pass encoding={name!r}"
-                )
 
     def find(self, chunk: Chunk) -> tuple[np.ndarray, int]:
         if self._codec in ("utf-16", "utf-32"):

@@ -80,7 +80,7 @@ class TextSource(FileSource):
 
     def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
         scanner, start = self.scanner(), stream.read(4)
-        base, codec = byte_order_mark(start)
+        base, codec = byte_order_mark(start) if self.encoding or start.startswith(codecs.BOM_UTF8) else (0, None)
         rest, crc, count, is_last = np.frombuffer(start, np.uint8)[base:], isal_zlib.crc32(start), 0, False
         with tempfile.SpooledTemporaryFile(_OFFSETS_IN_MEMORY, dir=None if most else str(cache.directory())) as offsets:
             try:

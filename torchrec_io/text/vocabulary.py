@@ -16,6 +16,7 @@ from ..arguments import whole_number
 from ..columns import to_records
 from ..errors import Place, RecordError
 from ..features import as_names
+from ..sources.base import Source
 from ..storage.atomic import PendingFiles
 from ..storage.paths import Files
 from .lines import TextLineSource
@@ -68,7 +69,7 @@ class Vocabulary:
         """
         source = TextLineSource.open(path, encoding=encoding, storage_options=storage_options)
         lines = source.read(np.arange(len(source)))["text"].rows() if len(source) else []
-        while lines and not lines[-1]:
+        while lines and (not lines[-1] or (not verbatim and re.fullmatch("  +", lines[-1]))):
             lines.pop()
         if not lines:
             raise RecordError("the vocabulary has no tokens", Place(source.files[0].path))
@@ -107,9 +108,8 @@ class Vocabulary:
         All records are counted, on every rank, so all ranks get the same ids. A value that is a list is taken as
         tokens. `dataset` may also be any iterable of strings or records. `max_size` includes the specials.
         """
-        counted: collections.Counter[str] = collections.Counter()
-        for values in _values(dataset, as_names(feature)):
-            counted.update(itertools.chain.from_iterable(_tokens(value, tokenize) for value in values))
+        texts = (_tokens(value, tokenize) for value in _values(dataset, as_names(feature)))
+        counted = collections.Counter(itertools.chain.from_iterable(texts))
         first = dict.fromkeys(as_names(specials))
         common = sorted(token for token, count in counted.items() if count >= min_count and token not in first)
         common.sort(key=counted.__getitem__, reverse=True)
@@ -204,15 +204,15 @@ def _tokens(value: Any, tokenize: Callable[[str], Iterable[str]]) -> Iterable[st
     return tokens
 
 
-def _values(dataset: Any, names: tuple[str, ...]) -> Iterator[Iterable[Any]]:
-    """The values of some features, in blocks. Iterating one of our datasets would give this rank's share only."""
+def _values(dataset: Any, names: tuple[str, ...]) -> Iterator[Any]:
+    """The values of some features. Iterating one of our datasets would give this rank's share only."""
     if isinstance(dataset, str | os.PathLike):
         raise TypeError("from_dataset takes a dataset; for a text file, pass TextLineDataset(path)")
     source = getattr(dataset, "source", None)
-    if hasattr(source, "blocks") and source is not None:
-        source.check_names(names)
-        for ids in source.blocks("Counting tokens"):
-            yield (record[name] for record in to_records(source.read(ids, names)) for name in names)
-    else:
-        for item in dataset:
-            yield [item[name] for name in names] if isinstance(item, Mapping) else [item]
+    if isinstance(source, Source):
+        wanted = names if source.features else None  # A map may give bare strings.
+        source.check_names(wanted or ())
+        blocks = (to_records(source.read(ids, wanted)) for ids in source.blocks("Counting tokens"))
+        dataset = itertools.chain.from_iterable(blocks)
+    for item in dataset:
+        yield from [item[name] for name in names] if isinstance(item, Mapping) else [item]

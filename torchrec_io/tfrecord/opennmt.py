@@ -32,7 +32,9 @@ class SequenceRecordSource(TFRecordSource):
         self._with_ids = with_ids
 
     @classmethod
-    def of(cls, files: Files, with_ids: bool = False, storage_options: Any = None) -> SequenceRecordSource:
+    def open(  # type: ignore[override]
+        cls, files: Files, with_ids: bool = False, storage_options: Any = None
+    ) -> SequenceRecordSource:
         return cls(find_files(files, NOT_TFRECORD, storage_options), with_ids)
 
     @lazy

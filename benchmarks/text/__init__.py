@@ -1,0 +1,1 @@
+"""Lines, CSV and LibSVM, beside tf.data and scikit-learn."""

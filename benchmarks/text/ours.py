@@ -1,0 +1,36 @@
+"""Our contenders. All are shuffled, and give `str` where tf.data gives bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from torchrec_io import CsvDataset, Feature, LibSVMDataset, TextLineDataset, pad_collate
+
+from ..job import Job
+from .workloads import BATCH, NUM_FEATURES, tally
+
+
+def _tally_pairs(batch: dict[str, Any]) -> tuple[int, float]:
+    return len(batch["label"]), sum(float(batch[name].double().sum()) for name in ("label", "indices", "values"))
+
+
+def dataset(name: str, folder: str) -> Any:
+    if name.startswith("lines"):
+        return TextLineDataset(folder)
+    if name.startswith("libsvm"):
+        return LibSVMDataset(folder, NUM_FEATURES)
+    features = {"age": Feature("float32", default=0), ...: ...} if name == "csv_mixed" else None
+    return CsvDataset(folder, features, float_dtype="float32")
+
+
+def read(name: str, folder: str, interface: str = "batches", workers: int = 0) -> Job:
+    ds = dataset(name, folder)
+    make: Any = {
+        "batches": lambda: DataLoader(ds.shuffle().batch(BATCH), batch_size=None, num_workers=workers),
+        "records": lambda: DataLoader(ds.shuffle(), BATCH, collate_fn=pad_collate, num_workers=workers),
+        "indexed": lambda: DataLoader(ds.indexed(), BATCH, shuffle=True, collate_fn=pad_collate, num_workers=workers),
+    }
+    loader = make[interface]()
+    return Job(lambda: loader, _tally_pairs if name.startswith("libsvm") else tally)

@@ -1,0 +1,54 @@
+"""The cases of the text suite."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from pathlib import Path
+
+from ..harness import DATA, Result, best, compare, generated, measure
+from . import workloads
+
+HERE = "benchmarks.text"
+LARGE = [name for name in workloads.WORKLOADS if name.endswith("_3gb")]
+
+
+def folder_of(name: str) -> Path:
+    return generated(name, functools.partial(workloads.write, name))
+
+
+def ours(name: str, interface: str = "batches", workers: int = 0) -> Result:
+    return measure(None, f"{HERE}.ours:read", name=name, folder=folder_of(name), interface=interface, workers=workers)
+
+
+def peer(name: str) -> dict[str, Result]:
+    folder = folder_of(name)
+    if name.startswith("libsvm"):
+        return {"scikit-learn": measure(None, f"{HERE}.with_sklearn:read", folder=folder)}
+    setups = [{}, {"readers": 2}, *[{"readers": 2, "whole_rows": True}] * name.startswith("csv")]
+    target = f"{HERE}.with_tensorflow:read"
+    return {"tf.data": best(*(measure("tensorflow", target, name=name, folder=folder, **setup) for setup in setups))}
+
+
+def main(name: str) -> None:
+    compare(name, {"batches": ours(name)}, peer(name))
+
+
+def interfaces(name: str) -> None:
+    """The other ways to read: with workers, and with the DataLoader doing the batching."""
+    found = {"batches, 2 workers": ours(name, workers=2), **{way: ours(name, way) for way in ("records", "indexed")}}
+    compare(f"{name}, other interfaces", found, peer(name))
+
+
+def large(name: str) -> None:
+    """Memory on one file of 3 GB, which is removed afterwards."""
+    DATA.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=DATA) as folder:
+        workloads.write(name, Path(folder))
+        compare(name, {"batches": measure(None, f"{HERE}.ours:read", name=name, folder=folder)}, {})
+
+
+CASES = {
+    **{name: functools.partial(large if name in LARGE else main, name) for name in workloads.WORKLOADS},
+    **{f"{name}_interfaces": functools.partial(interfaces, name) for name in ("lines", "csv", "libsvm")},
+}

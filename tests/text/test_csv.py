@@ -1,0 +1,186 @@
+import gzip
+import math
+
+import numpy as np
+import pyarrow.csv
+import pytest
+import torch
+from support import plain
+
+import torchrec_io as rio
+from torchrec_io import Feature
+from torchrec_io.text import csv_header, scanning
+
+CLEAN = 'id,name,price\n007,"Zoë, 世界",1.5\n012,Боб,-2.25\n'
+ROWS = [{"id": "007", "name": "Zoë, 世界", "price": 1.5}, {"id": "012", "name": "Боб", "price": -2.25}]
+
+
+@pytest.fixture
+def table(tmp_path):
+    def make(*contents, **options):
+        paths = [tmp_path / f"{len(list(tmp_path.iterdir()))}-{i}.csv" for i in range(len(contents))]
+        for path, content in zip(paths, contents):
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return rio.CsvDataset(paths, **options)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN, {}),
+        (gzip.compress(CLEAN.encode()), {}),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        (CLEAN.replace("\n", "\r\r\n"), {}),
+        (CLEAN.rstrip(), {}),
+        ("\n" + CLEAN.replace("\n", "\n\n  \n"), {}),
+        (CLEAN.replace("\n", ",\n"), {}),
+        ("sep=,\n" + CLEAN, {}),
+        ("id;name;price\n007;Zoë, 世界;1,5\n012;Боб;-2,25\n", {}),
+        ("id\tname\tprice\n007\tZoë, 世界\t1.5\n012\tБоб\t-2.25\n", {}),
+        ("id|name|price\n007|Zoë, 世界|1.5\n012|Боб|-2.25\n", {}),
+        ('id, name, price\n007, "Zoë, 世界", 1.5\n012, Боб, -2.25 \n', {}),
+        ('"id";"name";"price"\n"007";"Zoë, 世界";"1.5"\n"012";"Боб";"-225e-2"\n', {}),
+        ('id,name,price\n007,"Zoë, 世界","1,5"\n012,Боб,"-2,25"\n', {"decimal": ","}),
+        ('A "title\n\n' + CLEAN, {"skip": 1}),
+        (CLEAN + ",,\n", {"empty_rows": "skip"}),
+        (CLEAN.encode("gb18030"), {"encoding": "gb18030"}),
+        (CLEAN.partition("\n")[2], {"header": ["id", "name", "price"]}),
+        (CLEAN.partition("\n")[2], {"header": False, "features": ["id", "name", "price"]}),
+    ],
+)
+def test_files_as_people_save_them(table, content, options):
+    assert plain(list(table(content, **options))) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + '1,"a\nb",2\n1,2\n', "line 6.*2 fields where 3"),
+        (CLEAN + "1,a,2,5\n", "line 4.*4 fields.*decimal comma"),
+        (CLEAN.replace("\n", "\r") + "1\r", "line 4.*1 field "),
+        ("Sales\n" + CLEAN, "line 2.*title.*skip="),
+        ("Sales\n\na;b\n1;2\n3;4\n", "line 3.*title.*skip="),
+        ("Sales,,\n,,\n" + CLEAN, "line 3.*second header.*skip="),
+        ("Sales,\na,b\nc,d\n", "line 1.*no name.*title.*skip="),
+        ("Sales\nx\n1\n2\n", "line 2.*second header"),
+        ("x,y\nkg,m\n1,2\n3,4\n", "line 2.*second header"),
+        ("x y\n1 a\n2 b\n", "separated by spaces"),
+        (CLEAN + ",,\n", "line 4.*empty_rows="),
+        ("x\n1\n\n2\n", "line 3.*empty_rows="),
+        (CLEAN + CLEAN, "line 4.*'id'.*header is among the rows"),
+        (CLEAN + '1,"a,2\n', "line 4.*never closed"),
+        (CLEAN + '1,"a" b,2\n', "line 4.*quote=None"),
+        ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "line 1.*header=False"),
+        ("a,a\n1,2\n", "2 columns are named 'a'"),
+        ("a\tb\n1\t2,5\n", "line 2.*'b'.*decimal=','"),
+        ("a;b\n1;2,500\n", "'2,500'.*thousands"),
+        ("a;b\n1,5;2.500\n", "'2.500'.*thousands"),
+        *((f"a,b\n1,2\n3,{value}\n", "line 3.*looks like a number") for value in ("$5", "5%", "−5", "１．５", "٣")),
+        ("a,b\n1,2\n3,?\n", r"line 3.*na_value='\?'"),
+        (b"a,b\n1,2\n3,caf\xe9\n", "line 3.*'b'.*encoding="),
+        (CLEAN.encode("utf-16"), "UTF-16"),
+        (CLEAN.encode("utf-16-le"), "UTF-|encoding="),
+        (b"PK\3\4....", "ZIP"),
+    ],
+)
+def test_doubtful_files_name_the_cause(table, content, message):
+    with pytest.raises(rio.RecordError, match=rf"0-0\.csv.*({message})"):
+        list(table(content))
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "wanted"),
+    [
+        ("1 -2 +3", "int64", [1, -2, 3]),
+        ("9007199254740993 -9223372036854775808", "int64", [(1 << 53) + 1, -(1 << 63)]),
+        ("1 1700000000.123 -inf", "float64", [1, 1700000000.123, -math.inf]),
+        ("true FALSE", "bool", [True, False]),
+        *((text, "str", text.split()) for text in ("1 007", "1 9223372036854775808", "0.5 9007199254740993")),
+        *((text, "str", text.split()) for text in ("1 2 y", "NA DE", "1.2.3 10.0.0.1", "2024-01-02", "1 true")),
+    ],
+)
+def test_types_are_inferred_over_all_files_and_alter_nothing(table, values, dtype, wanted):
+    ds = table(*(f"x\n{value}\n" for value in values.split()))
+    assert ds.features == {"x": Feature(dtype)}
+    assert [plain(record["x"]) for record in ds] == wanted
+
+
+def test_missing_values(table):
+    ds = table('n,x,s\n1,,a\nNA,2.5,""\n-9,null,-9\n', na_value=-9, float_dtype=torch.float32)
+    batch = next(iter(ds.batch(3)))
+    assert batch["x"].dtype == torch.float32 and batch.pop("x").isnan().tolist() == [True, False, True]
+    assert plain(batch) == {
+        "n": [1, 0, 0],
+        "n_present": [True, False, False],
+        "x_present": [False, True, False],
+        "s": ["a", "", ""],
+        "s_present": [True, False, False],
+    }
+
+
+def test_given_features(table):
+    features = {"s": Feature(bytes, default=b"?"), "n": Feature("int8", default=-1), "u": Feature("uint64", default=0)}
+    ds = table('n,other,s,u\n3.0,x,"a""b",18446744073709551615\n,,,\n', features=features)
+    assert plain(list(ds)) == [{"s": b'a"b', "n": 3, "u": (1 << 64) - 1}, {"s": b"?", "n": -1, "u": 0}]
+    assert table(CLEAN, features={"id": Feature("int32"), ...: ...}).head(1) == [{**ROWS[0], "id": 7}]
+    assert list(table(CLEAN, features=["price"])) == [{"price": 1.5}, {"price": -2.25}]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"), [("300", "int8 cannot"), ("1.5", "int8 cannot"), ("x", "not a number"), ("", "missing")]
+)
+def test_a_value_that_does_not_fit_names_its_place(table, value, cause):
+    with pytest.raises(rio.SchemaError, match=f"record 1, line 3.*feature 'b'.*{cause}"):
+        list(table(f"a,b\n1,2\n3,{value}\n", features=dict.fromkeys("ab", Feature("int8"))).shuffle())
+
+
+def test_files_line_up_by_name(table):
+    ds = table("a,b\n1,0.5\n", "", "b;a\n1,5;2\n", "a\tb\n", "b\ta\n2.5\t3\n")
+    assert plain(next(iter(ds.batch(3)))) == {"a": [1, 2, 3], "b": [0.5, 1.5, 2.5]}
+    with pytest.raises(rio.SchemaError, match=r"-1\.csv, feature 'b'.*no such column.*'B'"):
+        list(table("a,b\n1,2\n", "a,B\n1,2\n"))
+    assert [r["b"] for r in table("a,b\n1,2\n", "a\n1\n", features={"b": Feature("int64", default=7)})] == [2, 7]
+
+
+def test_headers(table):
+    assert list(table("1,a\n", header=False)) == [{"column_0": 1, "column_1": "a"}]
+    assert list(table("1,a\n", header=False, features=["column_1"])) == [{"column_1": "a"}]
+    assert list(table(',2024,"a ""b"""\n0,1,2\n', header=True)) == [{"column_0": 0, "2024": 1, 'a "b"': 2}]
+    assert list(table('a\tb\n"x\t5" y\n', quote=None)) == [{"a": '"x', "b": '5" y'}]
+    assert list(table("text\nsure; why not\nno\n")) == [{"text": "sure; why not"}, {"text": "no"}]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"header": 0},
+        {"header": "a"},
+        {"delimiter": "::"},
+        {"encoding": "utf-16"},
+        {"empty_rows": True},
+        {"decimal": ""},
+    ],
+)
+def test_bad_options_are_refused_at_once(table, options):
+    with pytest.raises(ValueError, match=r"must be|cannot be"):
+        table(CLEAN, **options)
+
+
+def test_agrees_with_pyarrow_across_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(scanning, "CHUNK", 997)
+    monkeypatch.setattr(csv_header, "SAMPLE", 500)
+    rng = np.random.default_rng(0)
+    wanted = pyarrow.table(
+        {
+            "x": rng.normal(size=3000) * 10.0 ** rng.integers(-300, 10, 3000),
+            "n": rng.integers(-(1 << 63), (1 << 63) - 1, 3000),
+            "s": ["w" + "".join(rng.choice(list('ab ,;"\n\ré'), size)) for size in rng.integers(0, 50, 3000)],
+            "b": rng.random(3000) < 0.5,
+        }
+    )
+    pyarrow.csv.write_csv(wanted, tmp_path / "a.csv")
+    found = plain(list(rio.CsvDataset(tmp_path / "a.csv").enumerate().shuffle()))
+    assert sorted(found, key=lambda row: row["index"]) == [{**r, "index": i} for i, r in enumerate(wanted.to_pylist())]
