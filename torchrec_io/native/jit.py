@@ -58,6 +58,16 @@ def gil_kernel(fn: F) -> F:
     return _lazily(fn, nogil=False)
 
 
+def callback(fn: Callable[..., None]) -> Callable[[], int]:
+    """Compile `fn` for C to call. Calling the result gives its address."""
+
+    def jit(signature: Any, **options: Any) -> Any:
+        return numba.cfunc(types.void(*signature), _nrt=False, error_model="numpy", **options)
+
+    get = _once(lambda: _compile(fn, jit))
+    return lambda: get().address
+
+
 def cpu_has(feature: str) -> bool:
     """Whether compiled code may use this LLVM feature of the processor."""
     return f"+{feature}" in _cpu_features().split(",")
@@ -79,28 +89,36 @@ def _build_tag() -> str:
     return digest.hexdigest()[:10]
 
 
+def _once(build: Callable[[], Any]) -> Callable[[], Any]:
+    built: Any = None
+
+    def get() -> Any:
+        nonlocal built
+        if built is None:
+            with _compiling:
+                if built is None:
+                    built = build()
+        return built
+
+    return get
+
+
 def _lazily(fn: F, nogil: bool) -> F:
-    compiled: Any = None
+    get = _once(lambda: _compile(fn, functools.partial(numba.njit, nogil=nogil, **_OPTIONS)))
 
     @functools.wraps(fn)
     def call(*args: Any) -> Any:
-        nonlocal compiled
-        if compiled is None:
-            with _compiling:
-                if compiled is None:
-                    compiled = _compile(fn, nogil)
-        return compiled(*args)
+        return get()(*args)
 
     return cast(F, call)
 
 
-def _compile(fn: Any, nogil: bool) -> Any:
+def _compile(fn: Any, jit: Callable[..., Any]) -> Any:
     signature = tuple(_TYPES[p.annotation] for p in inspect.signature(fn).parameters.values())
     fn.__qualname__ = f"{fn.__name__}_{_build_tag()}"
-    jit = functools.partial(numba.njit, nogil=nogil, **_OPTIONS)
     try:
         return jit(signature, cache=True)(fn)
     except Exception:  # The cache is unwritable, full or damaged. A fault in the kernel itself is raised again below.
         with contextlib.suppress(Exception):
-            jit(cache=True)(fn)._cache.flush()
+            numba.njit(cache=True)(fn)._cache.flush()
         return jit(signature)(fn)

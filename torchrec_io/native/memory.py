@@ -8,12 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import llvmlite.binding
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from .jit import I64, I64Out, helper
 
 SLACK = 80
 """Spare bytes that end every buffer given to a parser, so that a wide load at the last byte stays inside it."""
@@ -37,6 +40,7 @@ def primitive(result: Any, arity: int) -> Callable[[Callable[..., Any]], Any]:
             return result(*(kind if isinstance(kind, types.Array) else types.int64 for kind in kinds)), generate
 
         forms: dict[int, Any] = {
+            0: lambda context: typed(),
             1: lambda context, a: typed(a),
             2: lambda context, a, b: typed(a, b),
             3: lambda context, a, b, c: typed(a, b, c),
@@ -78,6 +82,17 @@ load8, load16, load32, load64 = map(_loader, (8, 16, 32, 64))
 store8, store16, store32, store64 = map(_storer, (8, 16, 32, 64))
 
 
+@helper
+def item(array: I64, index: int) -> int:
+    """`array[index]` without numba's test for a negative index, which shows in the hottest loops."""
+    return load64(array, 8 * index)
+
+
+@helper
+def set_item(array: I64Out, index: int, value: int) -> None:
+    store64(array, 8 * index, value)
+
+
 @primitive(types.void, 5)
 def copy(context: Any, builder: Any, target: Any, to: Any, source: Any, at: Any, size: Any) -> None:
     """copy(target, to, source, at, size)"""
@@ -107,10 +122,25 @@ def address(context: Any, builder: Any, array: Any, at: Any, size: Any) -> Any:
 @primitive(_BYTES, 2)
 def bytes_at(context: Any, builder: Any, start: Any, size: Any) -> Any:
     """A byte array over memory that the caller keeps alive."""
+    return _byte_array(context, builder, builder.inttoptr(start, _BYTE.as_pointer()), size)
+
+
+def _byte_array(context: Any, builder: Any, data: Any, size: Any) -> Any:
     array = context.make_array(_BYTES)(context, builder)
-    data = builder.inttoptr(start, _BYTE.as_pointer())
     context.populate_array(array, data=data, shape=[size], strides=[_WORD(1)], itemsize=_WORD(1), meminfo=None)
     return array._getvalue()
+
+
+def named_array(name: str, array: np.ndarray) -> Any:
+    """A function by which compiled code gets the bytes of a global array. Numba itself would freeze a copy."""
+    llvmlite.binding.add_symbol(name, address_of(array))
+
+    @primitive(_BYTES, 0)
+    def get(context: Any, builder: Any) -> Any:
+        symbol = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, _BYTE, name)
+        return _byte_array(context, builder, symbol, _WORD(array.nbytes))
+
+    return get
 
 
 @primitive(types.void, 1)

@@ -50,6 +50,12 @@ def read_field(buffer: U8, at: int, end: int) -> tuple[int, int, int]:
 
 
 @helper
+def short_varint(buffer: U8, at: int, size: int) -> int:
+    """The varint of `size` bytes, which is from 1 to 8."""
+    return _squeeze(load64(buffer, at) & shift_right(-1, 64 - 8 * size))
+
+
+@helper
 def _last_bytes(buffer: U8, at: int, end: int) -> int:
     """A bit for each of the next 64 bytes before `end` that ends a varint."""
     return ~high_bits(buffer, at) & shift_right(-1, max(64 - (end - at), 0))
@@ -75,11 +81,10 @@ def read_varints(buffer: U8, at: int, end: int, out: U8Out, to: int) -> bool:
         ends = _last_bytes(buffer, block, end)
         while ends:
             size = block + trailing_zeros(ends) + 1 - at
-            word = load64(buffer, at)
             if size <= 8:
-                value = _squeeze(word & shift_right(-1, 64 - 8 * size))
+                value = short_varint(buffer, at, size)
             elif size <= 10:
-                value = _squeeze(word) | (load8(buffer, at + 8) & 0x7F) << 56
+                value = short_varint(buffer, at, 8) | (load8(buffer, at + 8) & 0x7F) << 56
                 value |= (load8(buffer, at + 9) & (size - 9)) << 63
             else:
                 return False

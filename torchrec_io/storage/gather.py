@@ -1,8 +1,7 @@
 """Reading many byte ranges of many files into one buffer, in one call and with no file left open.
 
 Large ranges are read with `pread`. Small ones, for which a system call each would be most of the work, come from a
-memory map. Touching a map of a file that has shrunk kills the process, so we never do: the operating system copies
-from the map for us (`pwritev` into a memory file) and reports a bad page as an error.
+memory map, under `guard` in case the file shrinks.
 """
 
 from __future__ import annotations
@@ -10,8 +9,6 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,21 +20,34 @@ from ..blobs import Blobs
 from ..columns import offsets_of
 from ..errors import CorruptRecordError, Place
 from ..native.jit import I64, I64Out, U8Out, gil_kernel, helper, kernel
-from ..native.memory import SLACK, address, address_of, c_function, load32, load64, prefetch, store64, with_slack
-from . import cache
+from ..native.memory import (
+    SLACK,
+    address,
+    address_of,
+    bytes_at,
+    c_function,
+    clear,
+    copy,
+    load32,
+    load64,
+    prefetch,
+    with_slack,
+)
+from . import cache, guard
 from .copies import Copies
 from .datafile import DataFile
+from .guard import has_faulted
 from .mapping import drop_pages, map_file
 from .parallel import in_threads
 from .readahead import Ranges, ReadAhead
 from .staging import TRAILER, staged_path
 
 _LINUX = sys.platform == "linux"
-_SMALL_RANGE = 4096
+_SMALL_RANGE = 256 << 10
 _MAX_MAPPED_FILES = 16384
-_MAX_SINK = 64 << 20
 _MAX_RESIDENT = 2 << 30  # Mapped pages are dropped each time this much has been read.
-_VECTORS = 128
+_PREFETCHED = 8
+_STATX = 256  # The bytes at the start of a kernel's work space that `statx` fills.
 _TRIES = 16  # Another process may remove a copy from the cache before it is read.
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # A file may have been replaced by a pipe.
 
@@ -48,29 +58,7 @@ _open = c_function("open", 2, types.int32)
 _close = c_function("close", 1, types.int32)
 _lseek = c_function("lseek", 3)
 _pread = c_function("pread", 4)
-_pwritev = c_function("pwritev", 4)
 _statx = c_function("statx", 5, types.int32)
-
-
-class _Sink:
-    """A memory file and its map, which one thread reuses."""
-
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-        self.descriptor = os.memfd_create("torchrec_io")
-        weakref.finalize(self, os.close, self.descriptor)
-        os.ftruncate(self.descriptor, _MAX_SINK)
-        self.buffer = map_file(self.descriptor, _MAX_SINK)
-
-
-_local = threading.local()
-
-
-def _sink() -> _Sink:
-    sink = getattr(_local, "sink", None)
-    if sink is None or sink.pid != os.getpid():
-        sink = _local.sink = _Sink()
-    return sink
 
 
 class FileSet:
@@ -99,12 +87,12 @@ class FileSet:
         # A map would keep the space of a copy that the cache has removed.
         self._copies_fit = self._copies.size < cache.limit() // 2
         small = mean_range < _SMALL_RANGE and len(files) <= _MAX_MAPPED_FILES
-        self._mapped = bool(_LINUX and hasattr(os, "memfd_create") and small and self._copies_fit)
+        self._mapped = bool(guard.AVAILABLE and small and self._copies_fit)
 
     def gather(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
         """Range i is `sizes[i]` bytes at `starts[i]` of file `files[i]`. All three are int64 arrays.
 
-        The ranges lie end to end in a buffer that ends in `SLACK` and lasts until this thread's next gather.
+        The ranges lie end to end in a buffer that ends in `SLACK`.
         """
         bounds, maps = np.empty(len(files) + 1, np.int64), self._maps  # The name keeps the maps alive while we read.
         table = self._table.reshape(-1)
@@ -113,14 +101,13 @@ class FileSet:
         total = int(bounds[-1])
         if self._copies.size:
             self._copies.note_read(files, total)
-        work = np.empty(16 * _VECTORS + len(self._table), np.uint8)
-        if self._mapped and maps is self._maps and total + SLACK <= _MAX_SINK:
-            with contextlib.suppress(OSError):  # With no descriptor or memory for the sink, `pread` still works.
-                sink = _sink()
-                if _copy_mapped(table, files, starts, bounds, sink.descriptor, work):
-                    self._count_resident(total)
-                    return Blobs(sink.buffer[: total + SLACK], bounds[:-1], bounds[1:])
-        buffer, order, tries = np.empty(total + SLACK, np.uint8), files.argsort(kind="stable"), Counter[int]()
+        work = np.empty(_STATX + len(self._table), np.uint8)
+        buffer = np.empty(total + SLACK, np.uint8)
+        if self._mapped and maps is self._maps and guard.arm():
+            if _copy_mapped(table, files, starts, bounds, buffer, work):
+                self._count_resident(total)
+                return Blobs(buffer, bounds[:-1], bounds[1:])
+        order, tries = files.argsort(kind="stable"), Counter[int]()
         while (done := _read(table, files, starts, bounds, order, buffer, work)) < len(order):
             order = order[done:]
             file = int(files[order[0]])
@@ -183,7 +170,8 @@ class FileSet:
     def _map(self, file: int, descriptor: int, size: int, identity: Any) -> int:
         """The address of the file's map. Where that fails, or a copy has been replaced, all files go by `pread`."""
         with contextlib.suppress(OSError):
-            known, mapped = self._maps.setdefault(file, (identity, map_file(descriptor, size)))
+            guarded = guard.guard(fresh := map_file(descriptor, size))
+            known, mapped = self._maps.setdefault(file, (identity, fresh)) if guarded else (None, fresh)
             if known == identity:
                 return address_of(mapped)
         self._mapped, self._maps = False, {}
@@ -242,41 +230,33 @@ def _is_unchanged(table: I64, file: int, work: U8Out) -> bool:
     if not _LINUX:
         return True
     row = file * _COLUMNS
-    if _statx(-100, table[row + _PATH], 0, 0x240, address(work, 0, 256)):  # AT_FDCWD; STATX_SIZE | STATX_MTIME
+    if _statx(-100, table[row + _PATH], 0, 0x240, address(work, 0, _STATX)):  # AT_FDCWD; STATX_SIZE | STATX_MTIME
         return False
     modified = load64(work, 112) * 1_000_000_000 + load32(work, 120)
     return load64(work, 40) == table[row + _SIZE] and table[row + _MODIFIED] == modified
 
 
 @kernel
-def _copy_mapped(table: I64, files: I64, starts: I64, bounds: I64, sink: int, work: U8Out) -> bool:
-    seen = work[16 * _VECTORS :]
-    for file in range(len(seen)):
-        seen[file] = 0
-    first = count = last_stop = 0
+def _copy_mapped(table: I64, files: I64, starts: I64, bounds: I64, out: U8Out, work: U8Out) -> bool:
+    seen = work[_STATX:]
+    clear(seen, 0, len(seen))
+    ahead = 0
     for i in range(len(files)):
+        # Random reads wait on memory, so ask early for the start of the next few ranges.
+        while ahead < min(i + _PREFETCHED, len(files)):
+            source = table[files[ahead] * _COLUMNS + _MAP] + starts[ahead]
+            for line in range(source & -64, source + min(bounds[ahead + 1] - bounds[ahead], 1024), 64):
+                prefetch(line)
+            ahead += 1
         row, size = files[i] * _COLUMNS, bounds[i + 1] - bounds[i]
         if not table[row + _MAP] or starts[i] < 0 or size < 0 or starts[i] + size > table[row + _SIZE]:
             return False
         seen[files[i]] = 1
-        source = table[row + _MAP] + starts[i]
-        if count and source == last_stop:
-            store64(work, 16 * count - 8, load64(work, 16 * count - 8) + size)
-        else:
-            store64(work, 16 * count, source)
-            store64(work, 16 * count + 8, size)
-            count += 1
-            for line in range(source & -64, source + min(size, 1024), 64):
-                prefetch(line)
-        last_stop = source + size
-        if count == _VECTORS or i == len(files) - 1:
-            if _pwritev(sink, address(work, 0, 16 * count), count, bounds[first]) != bounds[i + 1] - bounds[first]:
-                return False
-            first, count = i + 1, 0
+        copy(out, bounds[i], bytes_at(table[row + _MAP], table[row + _SIZE]), starts[i], size)
     for file in range(len(seen)):
         if seen[file] and not _is_unchanged(table, file, work):
             return False
-    return True
+    return not has_faulted()
 
 
 @kernel

@@ -11,9 +11,9 @@ from ..columns import Column, Columns
 from ..conform import conform
 from ..errors import RowError, nearest
 from ..features import Feature
-from ..native.jit import I64, U8, I64Out, kernel
-from ..native.memory import address_of, bytes_at, copy, load32, store32, store64
-from ..native.wire import read_field, read_varints
+from ..native.jit import I64, U8, I64Out, helper, kernel
+from ..native.memory import address_of, bytes_at, copy, item, load32, set_item, store32, store64
+from ..native.wire import read_field, read_varints, short_varint
 from .locate import (
     ANY_KIND,
     BYTES,
@@ -32,12 +32,14 @@ from .locate import (
     Located,
     count_values,
     keys_in,
+    like_steps,
     locate,
     open_feature,
 )
 
 # What the kernel is told of each slot: where its values, row offsets and step offsets go, and their sizes.
 _VALUES, _COUNT, _ROWS, _STEPS, _STEP_COUNT, _NEXT_VALUE, _NEXT_STEP, _COLUMNS = range(8)
+_RECORDS_IN_CACHE = 32  # Each feature in turn is copied from this many records.
 _NUMBERS: dict[int, np.dtype] = {FLOAT: np.dtype(np.float32), INT64: np.dtype(np.int64)}
 
 
@@ -120,50 +122,62 @@ class Decoder:
         raise RowError(row, f"holds {found}, but {feature.dtype} is expected", list(self._slots)[slot])
 
 
+@helper
+def _copy_values(buffer: U8, kind: int, at: int, end: int, count: int, values: int, size: int, done: int) -> bool:
+    """Copy one list's `count` values to after the first `done` of the `size` at address `values`."""
+    if kind == INT64:
+        out = bytes_at(values, 8 * size)
+        if count != 1 or end - at > 8:
+            return read_varints(buffer, at, end, out, 8 * done)
+        store64(out, 8 * done, short_varint(buffer, at, end - at))
+    elif kind == FLOAT and count == 1:
+        store32(bytes_at(values, 4 * size), 4 * done, load32(buffer, at))
+    elif kind == FLOAT and count:
+        copy(bytes_at(values, 4 * size), 4 * done, buffer, at, 4 * count)
+    elif kind == BYTES:
+        ranges = bytes_at(values, 16 * size)
+        for value in range(done, done + count):
+            _, start, at = read_field(buffer, at, end)
+            store64(ranges, 8 * value, start)
+            store64(ranges, 8 * (size + value), at)
+    return True
+
+
 @kernel
 def _fill(buffer: U8, spans: I64, count: int, targets: I64Out) -> tuple[int, int]:
     """Returns the record and slot of a varint that is too long, or -1."""
     slots = len(targets) // _COLUMNS
-    for slot in range(slots):
-        for column in (_ROWS, _STEPS):
-            if targets[slot * _COLUMNS + column]:
-                store64(bytes_at(targets[slot * _COLUMNS + column], 8), 0, 0)
-    for record in range(count):
+    for first in range(0, max(count, 1), _RECORDS_IN_CACHE):
         for slot in range(slots):
-            target, span = slot * _COLUMNS, 2 * (record * slots + slot)
-            flags, at = spans[span] & 0xFF, spans[span] >> 8
-            end, width = at + (spans[span + 1] >> 32), spans[span + 1] & 0xFFFFFFFF
-            size, done = targets[target + _COUNT], targets[target + _NEXT_VALUE]
-            while flags & ANY_KIND or flags & IN_LISTS:
-                if flags & IN_LISTS and at == end:
-                    break
-                kind, first, last = flags & ANY_KIND, at, end
-                if flags & IN_LISTS:
-                    _, first, at = read_field(buffer, at, end)
-                    kind, first, last = open_feature(buffer, first, at)
-                    width = count_values(buffer, kind, first, last)
-                if kind == INT64:
-                    if not read_varints(buffer, first, last, bytes_at(targets[target + _VALUES], 8 * size), 8 * done):
+            target = targets[slot * _COLUMNS : (slot + 1) * _COLUMNS]
+            values, size, done, step = target[_VALUES], target[_COUNT], target[_NEXT_VALUE], target[_NEXT_STEP]
+            has_rows, has_steps = target[_ROWS] != 0, target[_STEPS] != 0
+            rows, steps = bytes_at(target[_ROWS], 8 * count + 8), bytes_at(target[_STEPS], 8 * target[_STEP_COUNT] + 8)
+            if has_rows and not first:
+                set_item(rows, 0, 0)
+            if has_steps and not first:
+                set_item(steps, 0, 0)
+            for record in range(first, min(first + _RECORDS_IN_CACHE, count)):
+                place, extent = item(spans, 2 * (record * slots + slot)), item(spans, 2 * (record * slots + slot) + 1)
+                at, end = place >> 8, (place >> 8) + (extent >> 32)
+                if place & IN_LISTS:
+                    while at < end:
+                        _, start, stop = read_field(buffer, at, end)
+                        kind, start, _ = open_feature(buffer, start, stop)
+                        width, header, stride = count_values(buffer, kind, start, stop), start - at, stop - at
+                        for _ in range(like_steps(buffer, kind, at, start, stop, end)):
+                            if not _copy_values(buffer, kind, at + header, at + stride, width, values, size, done):
+                                return record, slot
+                            at, done, step = at + stride, done + width, step + 1
+                            set_item(steps, step, done)
+                elif place & ANY_KIND:
+                    if not _copy_values(buffer, place & ANY_KIND, at, end, extent & 0xFFFFFFFF, values, size, done):
                         return record, slot
-                elif kind == FLOAT and width == 1:
-                    store32(bytes_at(targets[target + _VALUES], 4 * size), 4 * done, load32(buffer, first))
-                elif kind == FLOAT and width:
-                    copy(bytes_at(targets[target + _VALUES], 4 * size), 4 * done, buffer, first, 4 * width)
-                elif kind == BYTES:
-                    ranges = bytes_at(targets[target + _VALUES], 16 * size)
-                    for value in range(done, done + width):
-                        _, start, first = read_field(buffer, first, last)
-                        store64(ranges, 8 * value, start)
-                        store64(ranges, 8 * (size + value), first)
-                done += width
-                if targets[target + _STEPS]:
-                    targets[target + _NEXT_STEP] += 1
-                    steps = bytes_at(targets[target + _STEPS], 8 * targets[target + _STEP_COUNT] + 8)
-                    store64(steps, 8 * targets[target + _NEXT_STEP], done)
-                if not flags & IN_LISTS:
-                    break
-            targets[target + _NEXT_VALUE] = done
-            if targets[target + _ROWS]:
-                rows = bytes_at(targets[target + _ROWS], 8 * count + 8)
-                store64(rows, 8 * record + 8, targets[target + _NEXT_STEP] if targets[target + _STEPS] else done)
+                    done += extent & 0xFFFFFFFF
+                    if has_steps:
+                        step += 1
+                        set_item(steps, step, done)
+                if has_rows:
+                    set_item(rows, record + 1, step if has_steps else done)
+            target[_NEXT_VALUE], target[_NEXT_STEP] = done, step
     return -1, -1

@@ -16,7 +16,7 @@ from ..blobs import Blobs
 from ..columns import offsets_of
 from ..errors import RowError
 from ..native.jit import I64, U8, I64Out, helper, kernel
-from ..native.memory import load8, load64, multiply, shift_right, with_slack
+from ..native.memory import clear, item, load8, load16, load32, load64, multiply, set_item, shift_right, with_slack
 from ..native.wire import FIELD_1, FIELD_2, FIELD_3, count_varints, read_field
 
 # What a span holds: a mask of these. The kinds are numbered as their fields are.
@@ -73,7 +73,7 @@ def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Locate
     """Find the keys in every payload, or in those before the first that has another key. Raises `RowError`."""
     count, slots = len(payloads), len(keys.slots)
     spans, totals = np.empty(count * slots * 2, np.int64), np.empty(slots * COLUMNS, np.int64)
-    status, table = np.empty(count, np.int64), np.empty(4 << len(keys.bounds).bit_length(), np.int64)
+    status, table = np.empty(count, np.int64), np.empty(16 << len(keys.bounds).bit_length(), np.int64)
     for rewritten in (False, True):
         records = payloads.buffer, payloads.starts, payloads.stops
         done, faults = _locate(
@@ -127,34 +127,61 @@ def _explain(row: int, status: int, payloads: Blobs, keys: Keys) -> RowError:
 
 
 @helper
-def _word(buffer: U8, at: int, end: int) -> int:
-    """Up to eight bytes before `end`, of which there is at least one."""
-    return load64(buffer, at) & shift_right(-1, max(64 - 8 * (end - at), 0))
+def _key_words(buffer: U8, at: int, end: int) -> tuple[int, int, int]:
+    """The first and last eight bytes of a key, which tell short keys apart, and a hash of all of it."""
+    first = load64(buffer, at) & shift_right(-1, max(64 - 8 * (end - at), 0)) if end > at else 0
+    last = load64(buffer, max(end - 8, at)) if end - at > 8 else 0
+    value = multiply(first, 0x5851F42D4C957F2D) ^ last
+    while at + 16 < end:
+        at += 8
+        value = multiply(value ^ shift_right(value, 29), 0x5851F42D4C957F2D) ^ load64(buffer, at)
+    return first, last, shift_right(multiply(value ^ shift_right(value, 29), 0x2545F4914F6CDD1D), 44)
 
 
 @helper
-def _hash(buffer: U8, at: int, end: int) -> int:
-    value = 0
-    while at < end:
-        value = multiply(value ^ shift_right(value, 29) ^ _word(buffer, at, end), 0x2545F4914F6CDD1D)
-        at += 8
-    return shift_right(value, 44)
+def _fill_table(text: U8, bounds: I64, table: I64Out) -> None:
+    """An open hash table whose rows are a key's number, size, first word and last word."""
+    for row in range(0, len(table), 4):
+        table[row] = -1
+    for key in range(len(bounds) - 1):
+        first, last, place = _key_words(text, bounds[key], bounds[key + 1])
+        row = 4 * place & (len(table) - 1)
+        while table[row] >= 0:
+            row = (row + 4) & (len(table) - 1)
+        table[row], table[row + 1], table[row + 2], table[row + 3] = key, bounds[key + 1] - bounds[key], first, last
 
 
 @helper
 def _find_key(buffer: U8, at: int, end: int, text: U8, bounds: I64, table: I64) -> int:
-    place = _hash(buffer, at, end)
+    first, last, place = _key_words(buffer, at, end)
     while True:
-        key = table[place & (len(table) - 1)]
+        row = 4 * place & (len(table) - 1)
+        key = item(table, row)
         if key < 0:
             return -1
-        if bounds[key + 1] - bounds[key] == end - at:
-            k, p = bounds[key], at
-            while p < end and _word(buffer, p, end) == _word(text, k, k + end - p):
-                k, p = k + 8, p + 8
-            if p >= end:
+        if not (item(table, row + 1) ^ (end - at)) | (item(table, row + 2) ^ first) | (item(table, row + 3) ^ last):
+            inside = 8
+            while at + inside + 8 < end and load64(buffer, at + inside) == load64(text, item(bounds, key) + inside):
+                inside += 8
+            if at + inside + 8 >= end:
                 return key
         place += 1
+
+
+@helper
+def _open_entry(buffer: U8, at: int, end: int) -> tuple[int, int, int, int]:
+    """The key's start and stop and the value's start and stop in a map entry. The first is -1 if it is irregular."""
+    word = load32(buffer, at)
+    if word & 0x80FF80FF == FIELD_1 << 16 | FIELD_1:  # Under 128 bytes, so each size is one byte.
+        key_stop, stop = at + 4 + (word >> 24), at + 2 + (word >> 8 & 0xFF)
+        if key_stop + 2 <= stop <= end and load16(buffer, key_stop) == (stop - key_stop - 2) << 8 | FIELD_2:
+            return at + 4, key_stop, key_stop + 2, stop
+    entry_tag, inside, entry_stop = read_field(buffer, at, end)
+    key_tag, key_start, key_stop = read_field(buffer, inside, entry_stop)
+    value_tag, start, stop = read_field(buffer, key_stop, entry_stop)
+    if entry_tag != FIELD_1 or key_tag != FIELD_1 or value_tag != FIELD_2 or stop != entry_stop:
+        return -1, end, end, end
+    return key_start, key_stop, start, stop
 
 
 @helper
@@ -162,6 +189,10 @@ def open_feature(buffer: U8, at: int, end: int) -> tuple[int, int, int]:
     """The kind of a Feature message and the range of its values: packed numbers, or a field for each bytes value."""
     if at == end:
         return 0, end, end
+    word, size = load32(buffer, at), end - at
+    if 4 <= size < 128 and word >> 8 == (size - 4) << 16 | FIELD_1 << 8 | (size - 2):
+        if word & 0xFF == FIELD_3 or word & 0xFF == FIELD_2:
+            return FLOAT if word & 0xFF == FIELD_2 else INT64, at + 4, end
     tag, start, stop = read_field(buffer, at, end)
     if stop != end or not (tag == FIELD_1 or tag == FIELD_2 or tag == FIELD_3):
         return _IRREGULAR, end, end
@@ -191,6 +222,49 @@ def count_values(buffer: U8, kind: int, at: int, end: int) -> int:
     return count
 
 
+@helper
+def _widen(totals: I64Out, least: int, value: int) -> None:
+    """Widen the range at `least` and `least + 1` to take in a value."""
+    if value < item(totals, least):
+        set_item(totals, least, value)
+    if value > item(totals, least + 1):
+        set_item(totals, least + 1, value)
+
+
+@helper
+def like_steps(buffer: U8, kind: int, at: int, values: int, stop: int, end: int) -> int:
+    """How many steps in a row, from the one at `at`, are floats with the same header and so the same width."""
+    if kind != FLOAT or not 6 <= values - at <= 12:
+        return 1
+    run, other, middle, last = 1, stop, (values - at - 4) >> 1, values - at - 4
+    while other + stop - at <= end:
+        difference = 0
+        for offset in (0, middle, last):
+            difference |= load32(buffer, at + offset) ^ load32(buffer, other + offset)
+        if difference:
+            break
+        run, other = run + 1, other + stop - at
+    return run
+
+
+@helper
+def _count_steps(buffer: U8, at: int, end: int, totals: I64Out, total: int) -> tuple[int, int]:
+    """The flags and the count of values of a FeatureList message."""
+    flags, count, steps = IN_LISTS, 0, 0
+    while at < end:
+        tag, start, stop = read_field(buffer, at, end)
+        kind, start, _ = open_feature(buffer, start, stop)
+        width = count_values(buffer, kind, start, stop)
+        if tag != FIELD_1 or width < 0:
+            return _IRREGULAR, -1
+        run = like_steps(buffer, kind, at, start, stop, end)
+        flags, count, steps, at = flags | kind, count + run * width, steps + run, at + run * (stop - at)
+        _widen(totals, total + MIN_WIDTH, width)
+    totals[total + STEPS] += steps
+    _widen(totals, total + MIN_STEPS, steps)
+    return flags, count
+
+
 @kernel
 def _locate(
     buffer: U8,
@@ -206,13 +280,7 @@ def _locate(
     status: I64Out,
 ) -> tuple[int, int]:
     """Returns how many records were done, and how many of those have a status other than `_FINE`."""
-    for place in range(len(table)):
-        table[place] = -1
-    for key in range(len(bounds) - 1):
-        place = _hash(text, bounds[key], bounds[key + 1])
-        while table[place & (len(table) - 1)] >= 0:
-            place += 1
-        table[place & (len(table) - 1)] = key
+    _fill_table(text, bounds, table)
     slots, faults = len(totals) // COLUMNS, 0
     for i in range(len(totals)):
         column = i % COLUMNS
@@ -220,56 +288,41 @@ def _locate(
 
     for record in range(len(starts)):
         row = 2 * slots * record
-        for i in range(row, row + 2 * slots):
-            spans[i] = 0
+        clear(spans, 8 * row, 16 * slots)
         at, fault = starts[record], _FINE
         while at < stops[record] and not fault:
-            section, entry, at = read_field(buffer, at, stops[record])
+            section, stop, at = read_field(buffer, at, stops[record])
             if section != FIELD_1 and section != FIELD_2:
                 fault = _REWRITE
             is_list = section == FIELD_2
-            while entry < at and not fault:
-                entry_tag, inside, entry = read_field(buffer, entry, at)
-                key_tag, key_start, key_stop = read_field(buffer, inside, entry)
-                value_tag, start, stop = read_field(buffer, key_stop, entry)
-                if entry_tag != FIELD_1 or key_tag != FIELD_1 or value_tag != FIELD_2 or stop != entry:
+            while stop < at and not fault:
+                key_start, key_stop, start, stop = _open_entry(buffer, stop, at)
+                if key_start < 0:
                     fault = _REWRITE
                     break
                 key = _find_key(buffer, key_start, key_stop, text, bounds, table)
-                slot = -1 if key < 0 else slot_of[2 * key + is_list]
+                slot = -1 if key < 0 else item(slot_of, 2 * key + is_list)
                 if slot < 0:
                     fault = _UNKNOWN_KEY if stop_at_unknown else _FINE
                     continue
-                if spans[row + 2 * slot]:
-                    fault = _IN_BOTH if bool(spans[row + 2 * slot] & IN_LISTS) != is_list else _REWRITE
+                span, total = row + 2 * slot, slot * COLUMNS
+                if item(spans, span):
+                    fault = _IN_BOTH if bool(item(spans, span) & IN_LISTS) != is_list else _REWRITE
                     break
-
-                total, step = slot * COLUMNS, start
-                flags, count, steps = IN_LISTS if is_list else IN_CONTEXT, 0, 0
-                while not (is_list and step == stop):
-                    tag, first, step = read_field(buffer, step, stop) if is_list else (FIELD_1, start, stop)
-                    kind, first, last = open_feature(buffer, first, step)
-                    width = count_values(buffer, kind, first, last)
-                    if tag != FIELD_1 or kind == _IRREGULAR or width < 0:
-                        fault = _REWRITE
-                        break
-                    flags, count = flags | kind, count + width
-                    if not is_list:
-                        start = first
-                        break
-                    steps += 1
-                    totals[total + MIN_WIDTH] = min(totals[total + MIN_WIDTH], width)
-                    totals[total + MAX_WIDTH] = max(totals[total + MAX_WIDTH], width)
                 if is_list:
-                    totals[total + STEPS] += steps
-                    totals[total + MIN_STEPS] = min(totals[total + MIN_STEPS], steps)
-                    totals[total + MAX_STEPS] = max(totals[total + MAX_STEPS], steps)
-                spans[row + 2 * slot], spans[row + 2 * slot + 1] = start << 8 | flags, (stop - start) << 32 | count
-                totals[total + FLAGS] |= flags
-                totals[total + PRESENT] += 1
-                totals[total + VALUES] += count
-                totals[total + MIN_COUNT] = min(totals[total + MIN_COUNT], count)
-                totals[total + MAX_COUNT] = max(totals[total + MAX_COUNT], count)
+                    flags, count = _count_steps(buffer, start, stop, totals, total)
+                else:
+                    kind, start, _ = open_feature(buffer, start, stop)
+                    flags, count = kind | IN_CONTEXT, count_values(buffer, kind, start, stop)
+                if flags & _IRREGULAR or count < 0:
+                    fault = _REWRITE
+                    break
+                set_item(spans, span, start << 8 | flags)
+                set_item(spans, span + 1, (stop - start) << 32 | count)
+                set_item(totals, total + FLAGS, item(totals, total + FLAGS) | flags)
+                set_item(totals, total + PRESENT, item(totals, total + PRESENT) + 1)
+                set_item(totals, total + VALUES, item(totals, total + VALUES) + count)
+                _widen(totals, total + MIN_COUNT, count)
         if fault == _UNKNOWN_KEY:
             return record, faults
         status[record] = fault
