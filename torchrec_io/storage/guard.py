@@ -57,7 +57,7 @@ def guard(mapped: np.ndarray) -> bool:
     except IndexError:
         return False
     _state[row : row + 2] = address_of(mapped), address_of(mapped) + len(mapped)
-    weakref.finalize(mapped.base, _release, row).atexit = False
+    weakref.finalize(mapped, _release, row).atexit = False
     return True
 
 
