@@ -15,6 +15,8 @@ from .errors import CorruptRecordError, RowError
 from .features import Feature
 
 MAX_INFLATED = 1 << 31
+MAX_TOGETHER = 8 << 30
+"""The most bytes that the values of one feature in one read may be decompressed to."""
 
 
 class Decoded(NamedTuple):
@@ -36,15 +38,17 @@ def _raw(blobs: Blobs, feature: Feature) -> Decoded:
 
 def _zlib(blobs: Blobs, feature: Feature) -> Decoded:
     limit = feature.unit * tensor_proto.item_size(feature.dtype) if feature.is_fixed else MAX_INFLATED
-    inflated = []
+    inflated, total = [], 0
     for i in range(len(blobs)):
         stream = isal_zlib.decompressobj()
         try:
             inflated.append(stream.decompress(blobs.view(i), limit + 1))
-        except isal_zlib.IsalError as error:
+        except isal_zlib.IsalError as error:  # type: ignore[misc]
             raise RowError(i, f"is not a sound zlib stream ({error})", kind=CorruptRecordError) from None
         if len(inflated[-1]) > limit:
             raise RowError(i, f"inflates to more than the {limit} bytes that shape {feature.shape} allows")
+        if (total := total + len(inflated[-1])) > MAX_TOGETHER:
+            raise RowError(i, f"inflates the values that are read together past the limit of {MAX_TOGETHER} bytes")
         if not stream.eof or stream.unused_data:
             raise RowError(i, "is a zlib stream that is cut short or followed by other bytes", kind=CorruptRecordError)
     return _raw(Blobs.of(inflated), feature)
@@ -62,7 +66,7 @@ def _tensor(blobs: Blobs, feature: Feature) -> Decoded:
 def _image(blobs: Blobs, feature: Feature) -> Decoded:
     from .images import decode_all  # Its libraries are an extra.
 
-    return Decoded(*decode_all(blobs, feature)) if len(blobs) else from_arrays([], feature)
+    return Decoded(*decode_all(blobs, feature, MAX_TOGETHER)) if len(blobs) else from_arrays([], feature)
 
 
 def from_arrays(arrays: list[np.ndarray], feature: Feature) -> Decoded:

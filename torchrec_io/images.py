@@ -26,8 +26,6 @@ except ImportError as error:
     raise ImportError(f"decoding images needs {error.name}; run `pip install 'torchrec_io[images]'`") from error
 
 MAX_PIXELS = 1 << 27
-MAX_BYTES = 8 << 30
-"""For the images of one feature that are read together."""
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -41,7 +39,7 @@ class _MisfitError(Exception):
     """A sound image that the feature does not allow."""
 
 
-def decode_all(blobs: Blobs, feature: Feature) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def decode_all(blobs: Blobs, feature: Feature, most_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The pixels of all the images end to end, their offsets and their shapes. Raises `RowError`."""
     whole, wanted = blobs.buffer.data, feature.shape[-3:]
     files = [whole[start:stop] for start, stop in zip(blobs.starts.tolist(), blobs.stops.tolist())]
@@ -57,9 +55,9 @@ def decode_all(blobs: Blobs, feature: Feature) -> tuple[np.ndarray, np.ndarray, 
             _check_size(*wanted[:2])
         shapes = np.array(found, np.int64).reshape(len(files), 3)
         offsets = offsets_of(shapes.prod(axis=1))
-        if offsets[-1] * dtype.itemsize > MAX_BYTES:
-            at = int((offsets * dtype.itemsize > MAX_BYTES).argmax()) - 1
-            raise _MisfitError(f"takes the images that are read together past the limit of {MAX_BYTES} bytes")
+        if offsets[-1] * dtype.itemsize > most_bytes:
+            at = int((offsets * dtype.itemsize > most_bytes).argmax()) - 1
+            raise _MisfitError(f"takes the images that are read together past the limit of {most_bytes} bytes")
         values = np.empty(offsets[-1], dtype)
         for at, (start, stop) in enumerate(itertools.pairwise(offsets.tolist())):
             _decode(files[at], values[start:stop], found[at], feature.resize)

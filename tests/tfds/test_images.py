@@ -152,5 +152,5 @@ def test_another_size_is_refused(tmp_path, file, shape):
     [{"shape": (8, 8)}, {"resize": True}, {"shape": (8, 8, 3), "resize": (8, 8)}, {"encoding": "raw", "resize": True}],
 )
 def test_features_that_make_no_sense(arguments):
-    with pytest.raises(ValueError, match="resize|shape of an image"):
+    with pytest.raises(ValueError, match=r"resize|shape of an image"):
         Feature("uint8", **{"encoding": "image", **arguments})

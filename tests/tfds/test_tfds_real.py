@@ -145,7 +145,7 @@ def test_c4(shared):
     ds = rio.TFDSDataset(folder, "validation", {"url": rio.Feature("bytes"), ...: ...})
     assert list(ds) == [{"url": r["url"], "text": r["text"].decode()} for r in stored]
     assert len(ds) == json.loads((folder / "expected.json").read_text())["records"]
-    with pytest.raises(FileNotFoundError, match="train.tfrecord-00000-of-00008"):
+    with pytest.raises(FileNotFoundError, match=r"train\.tfrecord-00000-of-00008"):
         rio.TFDSDataset(folder)
 
 

@@ -141,6 +141,12 @@ def test_step_features_must_agree(tmp_path, mapped):
         list((ds.map(dict) if mapped else ds).windows(2))
 
 
+def test_an_episode_that_lacks_the_measured_feature_is_not_taken_for_empty(tmp_path):
+    write_directory(tmp_path, EPISODE, [[episode(0, 3), episode(1, 3, **{"steps/t": ints()})]])
+    with pytest.raises(rio.SchemaError, match=r"record 1, .*has 3 steps in an episode of 0"):
+        len(rio.TFDSDataset(tmp_path).windows(2))
+
+
 def test_misuse(folder):
     ds = rio.TFDSDataset(folder)
     with pytest.raises(rio.SchemaError, match=r"over='step/' starts the name of no step feature.*steps/t"):

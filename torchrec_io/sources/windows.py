@@ -69,8 +69,14 @@ class Windows(Derived):
             return np.zeros(0, np.int64)
         features = self.parent.features
         name = min(self._stepped, key=lambda name: _cost(features[name]))
-        first = features[name].shape[0]
-        return np.full(len(self.parent), first) if isinstance(first, int) else self._measure(name)
+        if isinstance(fixed := features[name].shape[0], int):
+            lengths, doubtful = np.full(len(self.parent), fixed), np.zeros(1, np.int64)
+        else:  # An episode that lacks this one feature must not pass for empty.
+            lengths = self._measure(name)
+            doubtful = np.flatnonzero(lengths == 0)
+        for ids in (doubtful[span] for span in self.parent.spans(len(doubtful))):
+            self.parent.draw_cut(ids, self._stepped, ids, Cut(self._stepped, 0 * ids, 0 * ids, lengths[ids]))
+        return lengths
 
     def _measure(self, name: str) -> np.ndarray:
         return self.parent.lengths(name)

@@ -46,7 +46,7 @@ class Shards(TFRecordSource):
                 raise _miscounted(file, f"only {file.size} bytes", count)
 
     @property
-    def features(self) -> dict[str, Feature]:  # type: ignore[override]
+    def features(self) -> dict[str, Feature]:
         return self._features
 
     @property

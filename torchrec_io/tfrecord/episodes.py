@@ -12,6 +12,7 @@ import numpy as np
 from ..blobs import Blobs
 from ..columns import Columns
 from ..cuts import Cut, joined
+from ..errors import RowError
 from ..features import Feature
 from ..sources.files import FileSource
 from ..storage import cache
@@ -67,7 +68,11 @@ class Episodes:
         if key not in self._decoders:
             shorter = {n: replace(f, shape=(None, *f.shape[1:])) for n, f in self._features.items() if n in key[1]}
             self._decoders[key] = Decoder({**self._features, **shorter}, names)
-        return cut.among(set(names).difference(excerpts.done)).apply(self._decoders[key](excerpts.payloads))
+        columns = self._decoders[key](excerpts.payloads)
+        for name in excerpts.done:
+            if self._features[name].encoding and (wrong := columns[name].lengths() != cut.counts).any():
+                raise RowError(wrong.argmax(), f"has a step that does not fit shape {self._features[name].shape}", name)
+        return cut.among(set(names).difference(excerpts.done)).apply(columns)
 
     def _table(self, source: FileSource, file: int) -> np.ndarray:
         index = source.index
