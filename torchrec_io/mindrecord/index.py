@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..blobs import Blobs
 from ..columns import offsets_of, owner
 from ..cores import usable_cores
 from ..errors import CorruptRecordError, Place
-from ..native.jit import I64, U8, I64Out, gil_kernel, kernel
+from ..native.jit import I64, U8, I64Out, gil_kernel
 from ..native.memory import load64, with_slack
 from ..native.search import find_cell
 from ..progress import progress_bar
@@ -20,6 +21,7 @@ from ..storage import cache
 from ..storage.datafile import DataFile
 from ..storage.gather import FileSet
 from ..storage.parallel import in_threads
+from ..storage.readahead import Ranges
 from .header import PREFIX
 from .shards import Shard
 
@@ -69,19 +71,28 @@ class Pages:
     def walk(self, reader: FileSet | _Requests, number: int) -> np.ndarray:
         """`[rows + 1, 2]`: the file offsets of a group's raw and blob records, and of the end of each kind."""
         shard, group = self.groups[number]
-        header = self.shards[shard].header
+        file, header = self.shards[shard]
         raw, blob = header.start_of(group.raw_page), header.start_of(group.blob_page)
         regions = ("raw", raw + group.raw_start, raw + group.raw_stop), ("blob", blob, blob + group.blob_stop)
-        return np.column_stack([self._records(reader, number, *region) for region in regions])
+        with file.open() as stream:
 
-    def _records(self, reader: FileSet | _Requests, number: int, kind: str, start: int, stop: int) -> np.ndarray:
-        shard, group = self.groups[number]
+            def fetch(at: int, size: int) -> np.ndarray:
+                if file.is_remote:
+                    return reader.gather(*np.array([[shard], [at], [size]], np.int64)).buffer
+                if len(data := os.pread(stream.fileno(), size, at)) < size:
+                    raise file.changed(os.fstat(stream.fileno()).st_size)
+                return np.frombuffer(data, np.uint8)
+
+            offsets = np.column_stack([self._records(fetch, number, *region) for region in regions])
+        file.check_unchanged()
+        return offsets
+
+    def _records(self, fetch: Callable[..., np.ndarray], number: int, kind: str, start: int, stop: int) -> np.ndarray:
+        group = self.groups[number][1]
         offsets, done = np.full(group.rows + 1, start, np.int64), 0
-        window = PREFIX if stop - start > _LARGE_RECORD * group.rows and isinstance(reader, FileSet) else _WINDOW
-        request = np.array([[shard], [0], [0]], np.int64)
+        window = PREFIX if stop - start > _LARGE_RECORD * group.rows and not self.is_remote else _WINDOW
         while done < group.rows and (size := min(window, stop - (at := int(offsets[done])))) >= PREFIX:
-            request[1, 0], request[2, 0] = at, size
-            done = _step(reader.gather(*request).buffer, size, stop, offsets, done)
+            done = _step(fetch(at, size), size, stop, offsets, done)
             if done < 0:
                 cause = f"the {kind} record's length runs past the end of its page"
                 raise CorruptRecordError(cause, self._place(number, ~done, offsets))
@@ -106,7 +117,7 @@ class Pages:
 
     @property
     def is_quick_to_index(self) -> bool:
-        return not self.is_remote and (self.sizes.sum() <= _QUICK_BYTES or self._entry().exists())
+        return self.sizes.sum() <= _QUICK_BYTES or self._entry().exists()
 
     def offsets(self) -> np.ndarray:
         """Every group's `walk`, end to end in one axis."""
@@ -133,11 +144,16 @@ class RowIndex:
             raise IndexError(f"a record number is outside the {self._pages.firsts[-1]} records")
         return found
 
+    def all_ranges(self, ids: np.ndarray, kinds: Sequence[int] = (RAW, BLOB)) -> Ranges:
+        """`ranges` for each of the kinds in turn."""
+        files, starts, sizes = np.concatenate([self.ranges(ids, kind) for kind in kinds], axis=1)
+        return files, starts, sizes
+
     def gather(self, ids: np.ndarray, kinds: Sequence[int]) -> tuple[np.ndarray, list[Blobs]]:
-        """Each row's shard, and its records of each kind, lengths included. They last until the next gather."""
-        found = np.concatenate([self.ranges(ids, kind) for kind in kinds], axis=1)
+        """Each row's shard, and its records of each kind, lengths included."""
+        found = self.all_ranges(ids, kinds)
         records, count = self.reader.gather(*found), len(ids)
-        return found[0, :count], [records[i * count : (i + 1) * count] for i in range(len(kinds))]
+        return found[0][:count], [records[i * count : (i + 1) * count] for i in range(len(kinds))]
 
     def place(self, record: int, kind: int) -> Place:
         shard = int(owner(self._pages.shard_firsts, record))
@@ -145,7 +161,7 @@ class RowIndex:
         return Place(self._pages.shards[shard].file.path, record - int(self._pages.shard_firsts[shard]), offset)
 
 
-@kernel
+@gil_kernel
 def _step(window: U8, size: int, stop: int, offsets: I64Out, done: int) -> int:
     """Step over the records whose lengths lie in a window that starts at `offsets[done]`. A bad row gives `~row`."""
     start = at = offsets[done]

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..errors import Place, RecordError
 from ..storage.atomic import PendingFiles
@@ -15,9 +16,11 @@ from .database import write_database
 from .encode import Row
 from .header import MAX_HEADER, MAX_PAGE, PREFIX, Group, Header, read_header
 from .shards import Shard
+from .spool import Extent, Spool
 from .swap import swap
 
 _BUFFER_BYTES = 4 << 20
+_LARGE_PART = 16 << 10  # From this size, `bytes` are written from where they are.
 _HEADER_BYTES_PER_GROUP = 450  # At most, for its blob page and a raw page of its own.
 _FORBIDDEN = "\\:*?\"<>|`&';"
 _MAX_SHARDS = 1000
@@ -49,8 +52,9 @@ class _ShardOutput:
         if self._closed and (last := self._closed[-1]).raw_stop == used[last.raw_page]:
             self._rows, self._blob_page, self._blob_stop, self._raw_page, self._raw_start, self._raw_stop = last
             self._closed.pop()
-        self._raw, self._blob = bytearray(), bytearray()
-        self._pending: list[tuple[int, bytearray]] = []
+        self._raw = bytearray()
+        self._blob: list[Any] = [bytearray()]
+        self._pending: list[Extent] = []
 
     @property
     def group_count(self) -> int:
@@ -68,9 +72,13 @@ class _ShardOutput:
         if self._raw_stop + raw_size > page_size or self._blob_stop + blob_size > page_size:
             self._open_group(self._raw_stop + raw_size > page_size)
         self._raw += len(raw).to_bytes(PREFIX, "little") + raw
-        self._blob += size.to_bytes(PREFIX, "little")
+        small = self._blob[-1]
+        small += size.to_bytes(PREFIX, "little")
         for part in parts:
-            self._blob += part
+            if len(part) < _LARGE_PART:
+                small += part
+            else:
+                self._blob += bytes(part), (small := bytearray())
         self._rows += 1
         self._raw_stop += raw_size
         self._blob_stop += blob_size
@@ -88,26 +96,19 @@ class _ShardOutput:
         self._pages += 1 + with_raw_page
 
     def _set_aside(self) -> None:
-        for page, stop, data in (
-            (self._blob_page, self._blob_stop, self._blob),
-            (self._raw_page, self._raw_stop, self._raw),
-        ):
-            if data:
-                self._pending.append((self._header.start_of(page) + stop - len(data), data))
-        self._raw, self._blob = bytearray(), bytearray()
+        runs = (self._blob_page, self._blob_stop, self._blob), (self._raw_page, self._raw_stop, [self._raw])
+        for page, stop, pieces in runs:
+            if size := sum(map(len, pieces)):
+                self._pending.append(Extent(self.path, self._header.start_of(page) + stop - size, pieces))
+        self._raw, self._blob = bytearray(), [bytearray()]
 
-    def flush(self) -> None:
+    def take_buffered(self) -> list[Extent]:
         self._set_aside()
-        if self._pending:
-            with open(self.path, "r+b") as out:
-                for offset, data in self._pending:
-                    out.seek(offset)
-                    out.write(data)
-            self._pending = []
+        pending, self._pending = self._pending, []
+        return pending
 
     def resize(self, header_size: int, page_size: int) -> None:
         """Move the pages apart. Going from the last byte to the first, nothing is overwritten before it has moved."""
-        self.flush()
         old = self.header
         self._header = new = replace(self._header, header_size=header_size, page_size=page_size)
         with open(self.path, "r+b") as file:
@@ -135,7 +136,7 @@ class SetOutput:
         self.paths = list(paths)
         self.files = PendingFiles([*paths, *(f"{path}.db" for path in paths)], overwrite)
         self.failed = False
-        self._overwrite, self._buffered = overwrite, 0
+        self._overwrite, self._buffered, self._spool = overwrite, 0, Spool()
         self._shards: list[_ShardOutput] = []
         self._earlier: Sequence[Shard] = ()
 
@@ -176,34 +177,35 @@ class SetOutput:
 
     def add(self, shard: int, rows: Sequence[Row]) -> None:
         add = self._shards[shard].add
-        try:
+        with self._writing(shard):
             for row in rows:
                 self._buffered += add(row)
                 if self._buffered > _BUFFER_BYTES:
                     self._flush()
-        except BaseException:
-            self.discard()
-            raise
 
     def _flush(self) -> None:
-        for number, shard in enumerate(self._shards):
-            with self._writing(number):
-                shard.flush()
+        self._spool.submit([extent for shard in self._shards for extent in shard.take_buffered()])
         self._buffered = 0
 
+    def _drain(self) -> None:
+        with self._writing(0):
+            self._flush()
+            self._spool.wait()
+
     def _resize(self, header_size: int, page_size: int) -> None:
+        self._drain()
         for number, shard in enumerate(self._shards):
             with self._writing(number):
                 shard.resize(header_size, page_size)
         self._header_size, self.page_size = header_size, page_size
 
-    def commit(self, **settled: object) -> None:
+    def commit(self, **settled: Any) -> None:
         """`settled` are header fields that were not known at the start."""
 
         def header_of(shard: _ShardOutput) -> Header:
-            return replace(shard.header, **settled)  # type: ignore[arg-type]
+            return replace(shard.header, **settled)
 
-        self._flush()
+        self._drain()
         needed = max(len(header_of(shard).to_bytes()) for shard in self._shards)
         if needed > self._header_size:
             self._resize(min(1 << (needed + 16).bit_length(), MAX_HEADER), self.page_size)
@@ -252,5 +254,6 @@ class SetOutput:
         except BaseException as error:
             self.discard()
             if isinstance(error, OSError):
-                raise OSError(error.errno, error.strerror, self.files.paths[number]) from None
+                path = dict(zip(self.files.parts, self.files.paths)).get(error.filename, self.files.paths[number])
+                raise OSError(error.errno, error.strerror, path) from None
             raise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from ..lazy import lazy
 from ..plan.order import Layout
 from ..sources.base import Names, Source, digest
 from ..storage import cache
+from ..storage.gather import FileSet
+from ..storage.index import is_at_hand
 from ..storage.paths import Files
 from .decode import BlobDecoder, RawDecoder
 from .index import BLOB, RAW, Pages, RowIndex
@@ -62,7 +64,7 @@ class MindRecordSource(Source):
     def fingerprint(self) -> str:
         """From the schema, the size of every page and the start of some records."""
         ids = np.unique(np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_ROWS)).astype(np.int64))
-        files, starts, sizes = np.concatenate([self._index.ranges(ids, kind) for kind in (RAW, BLOB)], axis=1)
+        files, starts, sizes = self._index.all_ranges(ids)
         sample, _ = self._index.reader.gather(files, starts, np.minimum(sizes, _SAMPLED_BYTES)).join()
         return digest(self.shards[0].header.schema, [shard.header.groups for shard in self.shards], sample)
 
@@ -103,26 +105,29 @@ class MindRecordSource(Source):
     def _packed(self) -> np.ndarray:
         return np.array([shard.header.packs_integers for shard in self.shards], np.uint8)
 
-    def _make_decoders(self, names: tuple[str, ...]) -> _Decoders:
+    def _decoders_for(self, chosen: Names) -> _Decoders:
+        names = tuple(self.features if chosen is None else chosen)
+        if names in self._decoders:
+            return self._decoders[names]
         wanted = {*names, *(self.features[name].shape for name in names)}
         wanted.update(extra for name in names if name in self._stored for extra in self._stored[name].extras)
         schema = self.shards[0].header.schema
         raw, blob = RawDecoder(schema, wanted), BlobDecoder(schema, wanted)
-        return _Decoders(raw, blob, [RAW] * bool(raw.names) + [BLOB] * bool(blob.names))
+        kinds = [RAW] * bool(raw.names) + [BLOB] * bool(blob.names)
+        return self._decoders.setdefault(names, _Decoders(raw, blob, kinds))
 
     def read(self, ids: np.ndarray, names: Names = None) -> Columns:
-        key = tuple(self.features if names is None else names)
-        raw, blob, kinds = self._decoders.get(key) or self._decoders.setdefault(key, self._make_decoders(key))
+        raw, blob, kinds = self._decoders_for(names)
         fields: Columns = {}
         kind = RAW
         try:
             shards, records = self._index.gather(ids, kinds or [RAW])
             for kind, found in zip(kinds, records):
                 fields.update(raw(found) if kind == RAW else blob(found, self._packed[shards]))
-            return {name: self._column(name, fields, len(ids)) for name in key}
+            return {name: self._column(name, fields, len(ids)) for name in (self.features if names is None else names)}
         except RowError as error:
-            if error.feature:
-                kind = BLOB if error.feature in blob.names or (kind == BLOB and error.feature not in raw.names) else RAW
+            if field := self.shards[0].header.schema.get(error.feature or ""):
+                kind = BLOB if field.is_blob else RAW
             raise error.at(self._index.place(int(ids[error.row]), kind)) from None
 
     def _column(self, name: str, fields: Columns, count: int) -> Column:
@@ -134,9 +139,17 @@ class MindRecordSource(Source):
         has_blobs = any(field.is_blob for field in self.shards[0].header.schema.values())
         return self._index.place(record, BLOB if has_blobs else RAW)
 
+    def prefetch(self, ids: np.ndarray) -> None:
+        if isinstance(reader := self._index.reader, FileSet) and (kinds := self._decoders_for(None).kinds):
+            reader.prefetch(ids, lambda some: self._index.all_ranges(some, kinds))
+
+    def end_lap(self, last: bool) -> None:
+        if "_index" in vars(self) and isinstance(reader := self._index.reader, FileSet):
+            reader.end_lap(last)
+
     def preview(self, count: int) -> Source:
         """Unless the index is there or quick to build, just the row groups that hold the first `count` rows."""
-        if "_index" in vars(self) or self._partial or self._pages.is_quick_to_index:
+        if self._partial or (is_at_hand(self.files) and ("_index" in vars(self) or self._pages.is_quick_to_index)):
             return self
         groups = int(self._pages.firsts.searchsorted(max(count, 1)))
         shards = []
@@ -146,16 +159,10 @@ class MindRecordSource(Source):
                 break
         return MindRecordSource(shards, self.request, self._declared, partial=True)
 
-    def lengths(self, name: str) -> np.ndarray:
+    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         """Kept in the cache beside the index, so they are scanned once for all runs."""
+        scan = super().scan_lengths
         if self._partial:
-            return super().lengths(name)
-        if name not in self._lengths:
-            self.check_names([name])
-            path = cache.entry("lengths", "mindrecord", self.files, name, self.features.get(name))
-            self._lengths[name] = cache.arrays(path, lambda: (None, {"n": self.scan_lengths(name)})).arrays["n"]
-        return self._lengths[name]
-
-    @lazy
-    def _lengths(self) -> dict[str, np.ndarray]:
-        return {}
+            return scan(name)
+        path = cache.entry("lengths", "mindrecord", self.files, name, self.features.get(name))
+        return iter([cache.arrays(path, lambda: (None, {"n": scan(name)})).arrays["n"]])

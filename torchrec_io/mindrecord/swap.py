@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
@@ -10,7 +11,7 @@ from collections.abc import Mapping
 
 
 def swap(folder: str, new: Mapping[str, str | None]) -> None:
-    """Give each name in the folder the content of the file at a path, which is left in place, or remove it for None.
+    """Give each name in the folder the content of the file at a path, or remove it for None.
 
     Renames are atomic only one at a time. So each name first becomes a symbolic link to its own old content, by way of
     one link that they all share. Renaming that link switches them all, and then they become plain files again. A file
@@ -19,8 +20,10 @@ def swap(folder: str, new: Mapping[str, str | None]) -> None:
     work = tempfile.mkdtemp(".swap", ".", folder)
     try:
         _prepare(folder, work, new)
-    except OSError:
+    except OSError as error:
         shutil.rmtree(work, ignore_errors=True)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+            raise
         for name, path in new.items():
             _move(path, os.path.join(folder, name))
         return
