@@ -23,7 +23,7 @@ LINK, DELAY = 125e6, 0.02  # A gigabit link, and the time that an object store t
 def seconds(*arguments: Any) -> float:
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "benchmarks.remote.jobs", *map(str, arguments)]
-        variables = environments.variables(TORCHREC_IO_CACHE=cache)
+        variables = environments.variables(TORCHREC_IO_CACHE=cache, TQDM_DISABLE="1")
         return float(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout)
 
 

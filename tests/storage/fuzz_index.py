@@ -25,7 +25,7 @@ from torchrec_io.storage import cache
 from torchrec_io.storage.arrays import read_arrays, write_arrays
 from torchrec_io.tfrecord.source import TFRecordSource
 
-SUMMARY = b': {"features": [], "damaged": []}'
+SUMMARY = rb': "{\"features\": [], \"damaged\": []}"'
 ODD_NUMBERS = [-1, 0, 1, 15, 16, 2**31, 2**32, 2**62, 2**63 - 1, -(2**63)]
 ODD_VALUES = [*ODD_NUMBERS, 2**64, None, True, 1.5, "", "gzip", "zlib", "\ud800", [], [1], {}]
 

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 import torchrec_io as rio
 from torchrec_io.storage import staging
 from torchrec_io.storage.paths import find_files
+from torchrec_io.storage.remote import shown
 
 SECRET = "s3cr3t-t0ken"
 
@@ -79,6 +80,23 @@ def test_every_spelling_finds_the_same_files(store, data, request):
         find_files(f"{url}/x@4", storage_options=options)
 
 
+@pytest.mark.parametrize("store", ["http", "memory"])
+def test_patterns_match_as_they_do_locally_even_if_listings_fail(store, data, server):
+    for name in ("top.rec", "a/1.rec", "a/2.txt", "a/deep/3.rec", "b c/4.rec", ".hidden/5.rec"):
+        (data / name).parent.mkdir(parents=True, exist_ok=True)
+        (data / name).write_text(name)
+    fsspec.filesystem("memory").put(str(data), url := f"memory://{uuid.uuid4().hex}", recursive=True)
+    server.failing, url = 0.3, server.url if store == "http" else url
+    for pattern in ("*", "*/*.rec", "**/*.rec", "**", "a/**", "*/deep/*", "b c/*", "[ab]*/[14].rec"):
+        expected = [file.name for file in find_files(f"{data}/{pattern}")]
+        assert [file.name for file in find_files(f"{url}/{pattern}")] == expected
+
+
+def test_a_password_with_a_slash_is_hidden():
+    assert shown("s3://key:se/cret@bucket/x@4") == "s3://bucket/x@4"
+    assert shown("http://127.0.0.1:80/x@4?token=1") == "http://127.0.0.1:80/x@4"
+
+
 def test_file_urls_archives_and_mixed_lists(data, server, tmp_path):
     write_files(data, 2, 5)
     first, second = sorted(data.iterdir())
@@ -131,6 +149,16 @@ def test_data_four_times_the_cache_is_fetched_once_an_epoch(data, server, cache,
             assert sorted(read(DataLoader(ds, batch_size=None, num_workers=workers))) == list(range(7200))
             assert server.take_count() <= 1.2 * size
     assert size // 8 < peak[0] <= size // 4
+
+
+def test_a_cache_with_room_for_one_file_fetches_each_once(data, server, monkeypatch):
+    size = write_files(data, 4, 500)
+    monkeypatch.setenv("TORCHREC_IO_CACHE_LIMIT", str(size // 2))
+    ds = dataset(server.url).shuffle(window_bytes=size // 8).batch(32).threads(0)
+    len(ds)
+    server.take_count()
+    assert sorted(read(ds)) == list(range(2000))
+    assert server.take_count() <= size
 
 
 def test_gzip_four_times_the_cache_is_inflated_once_an_epoch(data, cache, monkeypatch):

@@ -14,12 +14,13 @@ import numpy as np
 from ..padding import Allocate
 from ..plan.plan import Position, Turns, Work
 from ..plan.steps import Share
+from ..storage import cache
 from .lookahead import announced
 from .pipeline import Pipeline
 from .threads import default_threads, map_ahead
 
-_TASK_SECONDS = 0.0015  # Long enough to make the cost of handing a task to a thread small.
-_TASK_BYTES = 8 << 20
+_TASK_SECONDS = 0.0012  # Long enough to make the cost of handing a task to a thread small.
+_TASK_BYTES = 4 << 20  # Larger tasks fall out of the processor's cache.
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 512 << 20
 
@@ -105,9 +106,9 @@ def read_blocks(
         _warn_of_repeats(plan.steps(plan.rebase(start, share), share).repeated, share)
     record_size = source.layout.record_size
     most = min(_TASK_BYTES / record_size, _TASK_RECORDS)
-    if source.layout.whole and plan.order.is_windowed:  # Tasks that spanned windows would need all their files at once.
-        most = min(most, plan.order.window / 8)
-    least = 1 if pipeline.has_maps else min(most / 8, 256)
+    if source.layout.whole:  # The tasks under way need their files in the cache together. This changes no order.
+        most = min(most, cache.limit() / 64 / record_size, plan.order.window / 8 if plan.order.is_windowed else most)
+    least = 1 if pipeline.has_maps else min(most / 4, 256)
     wanted = least  # Records for the next task; it follows how long the last one took.
 
     def tasks() -> Iterator[Work]:

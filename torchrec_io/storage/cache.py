@@ -19,7 +19,7 @@ import platformdirs
 from .arrays import Arrays, read_arrays, write_arrays
 from .scratch import user_temp_directory
 
-VERSION = 2
+VERSION = 3
 DEFAULT_LIMIT = 32 << 30
 _ENTRY = re.compile(r"[a-z]+-[0-9a-f]{32}(\.part)?")
 COPY = "plain"
@@ -99,7 +99,10 @@ class Part:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX)  # Tells it from what a killed process has left.
 
     def reserve(self, size: int) -> bool:
-        """Take room for `size` bytes in all. False if that has to wait for other copies that are being written."""
+        """Take room for `size` bytes in all. False if that has to wait for other copies that are being written.
+
+        A copy must not wait while it holds room. Only indexes that are larger than the limit can exceed it.
+        """
         if size <= self._room:
             return True
         size = max(size, min(self._room + self._room // 8, self._room + limit() // 64))
@@ -108,7 +111,7 @@ class Part:
             used = int(counted) if counted.strip().isdigit() else limit()
             if used + more > limit():
                 used, busy = _sweep(limit() - more, self._path)
-                if busy and used + more > limit() and self._path.name.startswith(COPY):
+                if busy and used + more > limit():
                     return False
             os.pwrite(ledger, b"%24d" % (used + more), 0)
             os.ftruncate(self._descriptor, size)
@@ -119,7 +122,8 @@ class Part:
         rest = memoryview(data)
         if rest.nbytes:
             rest = rest.cast("B")
-            self.reserve(self.size + len(rest))
+            while not self.reserve(self.size + len(rest)):
+                time.sleep(0.02)
             with _explained(self._path):
                 while rest:
                     written = os.write(self._descriptor, rest)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from .staging import is_sound, needs_staging, stage, staged_path
 
 _COPIES_IN_A_LAP = 4
 _MOST_WASTE = 32
+_GRACE_SECONDS = 0.05
 
 
 class Copies:
@@ -58,12 +60,17 @@ class Copies:
             self._distrusted.add(file)
             path.unlink(missing_ok=True)
 
-    def first_few(self, files: np.ndarray) -> np.ndarray:
-        """As many of the files as can be made together without pushing one another out of the cache."""
+    def next_few(self, files: np.ndarray) -> np.ndarray:
+        """The files to read next: those that are there, or as many as can be made without evicting one another."""
+        there = np.array([not self.staged[file] or staged_path(self._files[file]).exists() for file in files])
+        if there.any():
+            return files[there]
+        if self._sizes[files[0]] > self._budget():  # It may push out a file that other readers have nearly finished.
+            time.sleep(_GRACE_SECONDS)
         return files[: max(int(self._sizes[files].cumsum().searchsorted(self._budget())), 1)]
 
     def refuse_thrashing(self, file: int, in_use: np.ndarray) -> None:
-        if self._made[file] < _COPIES_IN_A_LAP:
+        if self._made[file] < _COPIES_IN_A_LAP or staged_path(self._files[file]).exists():
             return
         needed, limit = int(self._sizes[np.unique(in_use)].sum()), cache.limit()
         if needed > limit or self._made @ self._sizes > _MOST_WASTE * self._read:

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import io
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
@@ -17,6 +18,7 @@ from ..blobs import Blobs
 from ..columns import offsets_of, owner
 from ..cores import usable_cores
 from ..errors import Place
+from ..lazy import lazy
 from ..native.jit import I64, I64Out, gil_kernel
 from ..native.search import find_cell
 from ..progress import progress_bar
@@ -74,7 +76,6 @@ class Index:
         self, files: Sequence[DataFile], notes: list[Any], offsets: np.ndarray, held: Any = None, verify: bool = True
     ) -> None:
         self.files, self._notes, self._offsets = files, notes, offsets
-        self.summaries: list[Any] = [note["summary"] for note in notes]
         self.compressions: list[str | None] = [note["compression"] for note in notes]
         self.counts = np.array([note["count"] for note in notes], np.int64)
         self.sizes = np.array([note["size"] for note in notes], np.int64)
@@ -108,6 +109,14 @@ class Index:
             if (count := count - notes[-1]["count"]) <= 0:
                 break
         return cls(files[: len(notes)], notes, np.concatenate(offsets), HeldBytes(starts))
+
+    def each_summary(self) -> Iterator[Any]:
+        """They are kept as text: as objects, those of many files would keep the garbage collector busy."""
+        return (json.loads(note["summary"] or "null") for note in self._notes)
+
+    @lazy
+    def summaries(self) -> list[Any]:
+        return list(self.each_summary())
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -153,7 +162,7 @@ def _entry(files: Sequence[DataFile], form: Format, *more: Any) -> Path:
 
 def _note(found: FileScan, compression: str | None, size: int, crc: int | None) -> dict[str, Any]:
     note = {"count": len(found.offsets) - 1, "size": size, "compression": compression, "crc": crc}
-    return {**note, "digest": found.digest, "summary": found.summary}
+    return {**note, "digest": found.digest, "summary": json.dumps(found.summary)}
 
 
 class _Build:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import weakref
+from collections.abc import Callable
 
 import numpy as np
 
@@ -19,9 +19,17 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class _Mapping:
+    __slots__ = ("_size", "_start", "_writable")  # There may be one for each of many thousand files.
+
     def __init__(self, start: int, size: int, writable: bool) -> None:
-        self.__array_interface__ = {"data": (start, not writable), "shape": (size,), "typestr": "|u1", "version": 3}
-        weakref.finalize(self, _libc.munmap, start, size).atexit = False
+        self._start, self._size, self._writable = start, size, writable
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        return {"data": (self._start, not self._writable), "shape": (self._size,), "typestr": "|u1", "version": 3}
+
+    def __del__(self, unmap: Callable[[int, int], int] = _libc.munmap) -> None:
+        unmap(self._start, self._size)
 
 
 def map_file(descriptor: int, size: int, writable: bool = False) -> np.ndarray:

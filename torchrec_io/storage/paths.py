@@ -13,7 +13,7 @@ from ..errors import CorruptRecordError, Place
 from .datafile import DataFile
 from .parallel import REQUESTS, in_threads
 from .remote import RemoteFile, retrying, shown
-from .stores import Info, Location, locate
+from .stores import Entry, Info, Location, locate
 
 Files: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
@@ -26,6 +26,7 @@ NOT_DATA = (
 
 _SHARDED = re.compile(r"(.*)@(\d{1,6})((?:\.[^/@]*)?)")
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
+_MAGIC = re.compile(r"\*|\?|\[(?![\da-f:]*:[\da-f:]*\])")  # But not an IPv6 address.
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -98,14 +99,39 @@ def _expand_url(location: Location, not_data: Sequence[str]) -> list[DataFile]:
     info = None if "*" in spelled else look(location)
     if info and not info.is_folder:
         return [RemoteFile.of(location, info)]
-    listing = retrying(location, lambda: location.listing(not info)) if info or location.is_pattern else []
-    found = {place.split()[0]: (place, told) for place, told in listing}
+    if info:
+        entries = _listing(location)
+    else:
+        fixed = spelled.rfind("/", 0, magic.start()) + 1 if (magic := _MAGIC.search(spelled)) else 0
+        entries = _matching(location.moved(spelled[:fixed]), spelled[fixed:].split("/")) if fixed else []
+        not_data = _unless_asked(spelled, not_data)
+    found = {entry.location.split()[0]: entry for entry in entries}
+    urls = _data_among(list(found), lambda url: found[url].is_folder, shown(spelled), not_data)
+    return in_threads(lambda url: RemoteFile.of(found[url].location, found[url].info), urls, REQUESTS)
 
-    def is_folder(url: str) -> bool:
-        return url.endswith("/") or bool((told := found[url][1]) and told.is_folder)
 
-    urls = _data_among(list(found), is_folder, shown(spelled), not_data if info else _unless_asked(spelled, not_data))
-    return in_threads(lambda url: RemoteFile.of(*found[url]), urls, REQUESTS)
+def _listing(folder: Location) -> list[Entry]:
+    try:
+        return retrying(folder, folder.listing)
+    except FileNotFoundError:
+        return []
+
+
+def _matching(folder: Location, parts: list[str]) -> list[Entry]:
+    """As `glob` does. That of fsspec leaves out, without a word, a folder that it has failed to list."""
+    entries, first = _listing(folder), parts[0]
+    found, deeper = [], []
+    if first == "**":
+        deeper = [(entry, parts) for entry in entries if entry.is_folder and not entry.location.name.startswith(".")]
+        parts = parts[1:] or ["*"]
+    for entry in entries:
+        name = entry.location.name
+        if fnmatch.fnmatchcase(name, folder.meant(parts[0])) and (parts[0][:1] == "." or name[:1] != "."):
+            if len(parts) == 1:
+                found.append(entry)
+            elif entry.is_folder:
+                deeper.append((entry, parts[1:]))
+    return found + [match for entry, rest in deeper for match in _matching(entry.location, rest)]
 
 
 def _shards(spelled: str) -> list[str]:

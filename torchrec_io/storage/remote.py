@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from ..errors import printable
 from .datafile import DataFile
-from .stores import Changed, HttpLocation, Info, Location
+from .stores import Changed, Info, Location
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ FIRST_PAUSE = 0.1
 _FIRST_REQUEST = 64 << 10
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError, ValueError, TypeError)
 _UNSTAMPED = "unstamped-"
-_USER = re.compile(r"(?<=://)[^/\s]*@")
+_USER = re.compile(r"(?<=://)(?:[^/\s]*@|[^/\s:]*:(?!\d*/)[^\s@]*@)")
 _QUERY = re.compile(r"(https?://[^?\s]*)\?(?:(?!::)[^\s'\"])*")
 _JITTER = random.SystemRandom()  # The global generator is the user's.
 
@@ -94,8 +94,7 @@ class RemoteFile(DataFile):
 
     @property
     def name(self) -> str:
-        name = self.location.split()[0].rpartition("/")[2]
-        return unquote(name) if isinstance(self.location, HttpLocation) else name
+        return self.location.name
 
     @property
     def stamp(self) -> str:

@@ -19,7 +19,7 @@ from .datafile import DataFile
 from .parallel import REQUESTS, in_threads
 from .staging import checksum, needs_staging, stage, staged_path
 
-_TYPES = {"count": int, "size": int, "stored": int, "crc": int, "digest": str, "stamp": str}
+_TYPES = {"count": int, "size": int, "stored": int, "crc": int, "digest": str, "stamp": str, "summary": str}
 _MOST_INFLATION = 1032  # That of DEFLATE itself.
 
 
@@ -74,7 +74,7 @@ def save(key: Any, files: Sequence[DataFile], notes: Sequence[Any], offsets: Seq
 
 
 def _name(key: Any) -> str:
-    return f".torchrec_io-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.index"
+    return f".torchrec_io-{hashlib.sha256(repr((cache.VERSION, key)).encode()).hexdigest()[:12]}.index"
 
 
 def _folder(file: DataFile) -> tuple[str, str]:
@@ -128,7 +128,7 @@ def _load(source: DataFile) -> dict[str, Arrays]:
 def _is_note(note: Any) -> bool:
     if not isinstance(note, dict) or any(type(note.get(name)) is not kind for name, kind in _TYPES.items()):
         return False
-    if "summary" not in note or note.get("compression", "") not in (None, *WINDOW_BITS) or not note["digest"].isascii():
+    if note.get("compression", "") not in (None, *WINDOW_BITS) or not note["digest"].isascii():
         return False
     least, most = (0, note["stored"] * _MOST_INFLATION) if note["compression"] else (note["stored"],) * 2
     return note["count"] >= 0 and least <= note["size"] <= most

@@ -93,12 +93,12 @@ def _copy(
             time.sleep(0.02)
         found, buffer = 0, memoryview(bytearray(min(size + 1, _CHUNK)))
         with open_plain(file, compression, whole=True) as stream:
-            while out.size <= size and (got := stream.readinto1(buffer)):  # type: ignore[attr-defined]
+            while 0 < (got := stream.readinto1(buffer)) <= size - out.size:  # type: ignore[attr-defined]
                 found = isal_zlib.crc32(buffer[:got], found)
                 out.write(buffer[:got])
                 watch(out.size)
         file.check_unchanged()
-        if out.size != size or crc not in (None, found):
+        if got or out.size != size or crc not in (None, found):
             cause = "the file is not the one that its index was made from; if that index is saved beside the data"
             raise CorruptRecordError(f"{cause}, call save_index() again, or else clear the cache", Place(file.path))
         _publish(out, found, path)

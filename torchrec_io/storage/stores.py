@@ -8,7 +8,7 @@ import re
 from collections.abc import Generator, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import fsspec
 from fsspec.asyn import sync
@@ -33,6 +33,14 @@ class Info(NamedTuple):
     is_folder: bool = False
 
 
+class Entry(NamedTuple):
+    """`info` is None if the listing does not tell it."""
+
+    location: Location
+    is_folder: bool
+    info: Info | None
+
+
 class Changed(Exception):
     """A reply came from another version of the object, which has the size in `args[0]`."""
 
@@ -47,35 +55,43 @@ class Location:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url, self.options = url, {key: value for key, value in options.items() if key != "skip_instance_cache"}
 
+    def moved(self, head: str) -> Location:
+        """The same, but with another URL up to the end of the path."""
+        return type(self)(head + self.split()[1], self.options)
+
     def sibling(self, name: str) -> Location:
-        first, chain, rest = self.url.partition("::")
-        return Location(f"{first.rpartition('/')[0]}/{name}{chain}{rest}", self.options)
+        return self.moved(f"{self.split()[0].rpartition('/')[0]}/{self.spelled(name)}")
+
+    @property
+    def name(self) -> str:
+        return self.meant(self.split()[0].rstrip("/").rpartition("/")[2])
+
+    def spelled(self, name: str) -> str:
+        return name
+
+    def meant(self, spelled: str) -> str:
+        return spelled
 
     def split(self) -> tuple[str, str]:
         """The URL up to the end of its path, and the rest."""
         first, chain, rest = self.url.partition("::")
         return (first, chain + rest) if "://" in first else (self.url, "")
 
-    @property
-    def is_pattern(self) -> bool:
-        return bool(re.search(r"[*?[]", self.split()[0]))
-
     def info(self) -> Info:
         client, path = self._client()
         client.invalidate_cache()
         return _info(client.info(path))
 
-    def listing(self, pattern: bool) -> list[tuple[Location, Info | None]]:
-        """What the folder holds or the pattern matches, with what the listing tells of each."""
+    def listing(self) -> list[Entry]:
+        """What the folder holds."""
         client, path = self._client()
         client.invalidate_cache()
-        found = client.glob(path, detail=True) if pattern else {e["name"]: e for e in client.ls(path, detail=True)}
-        head, rest = self.split()
-        head = head.rstrip("/")
-        prefix = head.removesuffix(path.strip("/")) if path.strip("/") else head + "/" * (2 if head[-1] == ":" else 1)
-        if not head.endswith(path.strip("/")):
-            prefix = head.partition("://")[0] + "://"
-        return [(Location(prefix + name.lstrip("/") + rest, self.options), _info(e)) for name, e in found.items()]
+        names = {entry["name"].rstrip("/"): _info(entry) for entry in client.ls(path, detail=True)}
+        names.pop(path.rstrip("/"), None)  # Some tools mark a folder with an empty object.
+        folder = self.split()[0].removesuffix("/")
+        return [
+            Entry(self.moved(f"{folder}/{n.rpartition('/')[2]}"), info.is_folder, info) for n, info in names.items()
+        ]
 
     def read(self, start: int, stop: int, expected: Info) -> Generator[bytes, None, None]:
         """The bytes from `start` on, in pieces. They may end before or after `stop`."""
@@ -119,9 +135,11 @@ def _info(entry: Mapping[str, Any]) -> Info:
 class HttpLocation(Location):
     """fsspec's own reading takes a whole file for a range that the server ignored, and any failure for a 404."""
 
-    def sibling(self, name: str) -> Location:
-        head, query = self.split()
-        return HttpLocation(f"{head.rpartition('/')[0]}/{quote(name)}{query}", self.options)
+    def spelled(self, name: str) -> str:
+        return quote(name)
+
+    def meant(self, spelled: str) -> str:
+        return unquote(spelled)
 
     def split(self) -> tuple[str, str]:
         head, mark, query = self.url.partition("?")
@@ -135,10 +153,12 @@ class HttpLocation(Location):
             found = self._described(reply, reply.content_length or 0)
             return found if found.size else found._replace(size=sum(map(len, self._body(reply))))
 
-    def listing(self, pattern: bool) -> list[tuple[Location, Info | None]]:
-        client, (head, query) = self._client()[0], self.split()
-        names = client.glob(head) if pattern else client.ls(head.rstrip("/") + "/", detail=False)
-        return [(HttpLocation(name + query, self.options), None) for name in names if "?" not in name]
+    def listing(self) -> list[Entry]:
+        """The links of the folder's page that lead to something in it."""
+        folder = self.split()[0].removesuffix("/") + "/"
+        inside = re.compile(re.escape(folder) + r"(?:\./)?((?!\.\.?/?$)[^/?#:]+/?)")
+        names = {found[1] for link in self._client()[0].ls(folder, detail=False) if (found := inside.fullmatch(link))}
+        return [Entry(self.moved(folder + name.rstrip("/")), name.endswith("/"), None) for name in names]
 
     def read(self, start: int, stop: int, expected: Info) -> Generator[bytes, None, None]:
         whole = start == 0 and stop == expected.size

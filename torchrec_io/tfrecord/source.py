@@ -126,7 +126,7 @@ class TFRecordSource(FileSource):
 
     @lazy
     def damaged(self) -> list[str]:
-        found = [message for summary in self.index.summaries for message in summary["damaged"]]
+        found = [message for summary in self.index.each_summary() for message in summary["damaged"]]
         if len(found) > self._skip_damaged:
             raise self._too_damaged(CorruptRecordError(found[self._skip_damaged]))
         if found:
@@ -138,7 +138,7 @@ class TFRecordSource(FileSource):
     @lazy
     def seen(self) -> dict[str, Seen]:
         """What the scan saw of the features that it inferred."""
-        return merge(summary["features"] for summary in self.index.summaries)
+        return merge(summary["features"] for summary in self.index.each_summary())
 
     @lazy
     def features(self) -> dict[str, Feature]:
