@@ -229,7 +229,7 @@ class SetOutput:
             for file, _ in self._earlier:
                 if DataFile.at(file.path) != file:
                     raise RecordError("another writer has changed the set, so nothing was appended", Place(file.path))
-            stale = {name + suffix: None for name in self._earlier_shards() for suffix in ("", ".db")}
+            stale = {name + suffix: None for name in sorted(self._earlier_shards()) for suffix in ("", ".db")}
             swap(folder, {**stale, **dict(zip(map(os.path.basename, files.paths), files.parts))})
         finally:
             files.discard()

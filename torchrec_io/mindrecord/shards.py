@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,6 +15,7 @@ from ..storage.parallel import REQUESTS, in_threads
 from ..storage.paths import NOT_DATA, Files, find_files
 from ..storage.remote import shown
 from .header import Header, read_header
+from .swap import is_left_over
 
 NOT_MINDRECORD = (*NOT_DATA, "*.db", "*.db-journal", "*.jsonl", "*.txt", "*.csv", "*.tsv", "*.py", "*.log")
 
@@ -29,7 +31,7 @@ def find_shards(files: Files, storage_options: Any = None) -> list[Shard]:
     entries: Any = [files] if not listed else sorted(files) if isinstance(files, set | frozenset) else files
     shards: list[Shard] = []
     for entry in entries:
-        matched = find_files([entry], NOT_MINDRECORD, storage_options)
+        matched = _files_of(entry, storage_options)
         found, spelled = in_threads(_opened, matched, REQUESTS * matched[0].is_remote), shown(os.fspath(entry))
         alone = listed and [os.path.basename(file.path) for file in matched] == [os.path.basename(spelled)]
         shards += found if alone else _whole_sets(found, spelled)
@@ -38,6 +40,17 @@ def find_shards(files: Files, storage_options: Any = None) -> list[Shard]:
     for shard in shards:
         _check_same_fields(shard, shards[0])
     return shards
+
+
+def _files_of(entry: Any, storage_options: Any) -> list[DataFile]:
+    skipped = list(NOT_MINDRECORD)
+    while True:
+        try:
+            return find_files([entry], skipped, storage_options)
+        except FileNotFoundError as error:
+            if not is_left_over(error.filename) or (name := glob.escape(os.path.basename(error.filename))) in skipped:
+                raise
+            skipped.append(name)
 
 
 def _opened(file: DataFile) -> Shard:
