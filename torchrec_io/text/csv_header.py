@@ -149,7 +149,7 @@ def _refuse_doubtful(cells: Cells, dialect: Dialect) -> None:
         headed = (parsed.kinds.reshape(numeric.shape)[1] == TEXT) & numeric[2:].all(axis=0)
         if headed.any():
             cause = "the row has words above columns of numbers, like a second header"
-            advice = "pass skip= to leave out lines above the data's own header, or header=True if the row is data"
+            advice = "pass skip= to leave out a title, skip= and header=[...] to replace both, or header=True for data"
             raise TextFault(cells.starts[1, 0], f"{cause}; {advice}")
 
 

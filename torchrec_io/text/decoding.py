@@ -42,7 +42,7 @@ def detect_compression(file: DataFile) -> str | None:
     inflater = isal_zlib.decompressobj()
     try:
         inflater.decompress(start)
-    except isal_zlib.error:
+    except isal_zlib.IsalError:  # type: ignore[misc]
         return found if start.startswith(b"x") and _CONTROL.search(start) else None
     return found if inflater.eof or _CONTROL.search(start) else None
 
