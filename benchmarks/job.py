@@ -18,6 +18,8 @@ class Job(NamedTuple):
 
     run: Callable[[], Iterable[Any]]
     tally: Callable[[Any], tuple[int, float]]
+    tidy: Callable[[], None] = lambda: None
+    """Runs, untimed, before each warm pass."""
 
 
 def private_megabytes(pid: int | str = "self") -> float:
@@ -38,6 +40,7 @@ def main(target: str, arguments: dict[str, Any]) -> None:
     result["records"], result["checksum"] = int(sum(t[0] for t in tallies)), float(sum(t[1] for t in tallies))
     times: list[float] = []
     while len(times) < PASSES and sum(times) < SECONDS:
+        job.tidy()
         began = time.perf_counter()
         for _ in job.run():
             pass

@@ -33,7 +33,7 @@ def write_3gb(name: str, path: str, count: int) -> Job:
     some = list(workloads.rows(name, 100))
 
     def run() -> list[None]:
-        return [workloads.write_set(FileWriter, name, path, itertools.islice(itertools.cycle(some), count), 100, True)]
+        return [workloads.write_set(FileWriter, name, path, itertools.islice(itertools.cycle(some), count), 100)]
 
     return Job(run, lambda _: (FileReader(f"{path}0").len(), 0))
 

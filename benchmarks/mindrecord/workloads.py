@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,8 +41,8 @@ def rows(name: str, count: int | None = None) -> Iterator[dict[str, Any]]:
         yield {**row, "label": label}
 
 
-def write_set(writer_class: Any, name: str, path: str, data: Any, at_once: int, overwrite: bool = False) -> None:
-    writer, remaining = writer_class(path, SHARDS, overwrite), iter(data)
+def write_set(writer_class: Any, name: str, path: str, data: Any, at_once: int) -> None:
+    writer, remaining = writer_class(path, SHARDS, overwrite=True), iter(data)
     writer.add_schema(SCHEMAS[name], name)
     while call := list(itertools.islice(remaining, at_once)):
         writer.write_raw_data(call)
@@ -63,11 +65,13 @@ def reading(reader_class: Any, path: str) -> Job:
 
 
 def writing(writer_class: Any, reader_class: Any, name: str, path: str, at_once: int, count: int | None) -> Job:
-    data, passes = list(rows(name, count)), itertools.count()
+    data = list(rows(name, count))
 
-    def run() -> list[str]:
-        """A new set each time, so that deleting the last one is not timed."""
-        write_set(writer_class, name, stem := f"{path}-{next(passes)}-", data, at_once)
-        return [f"{stem}0"]
+    def check(_: None) -> tuple[int, float]:
+        return tuple(np.sum([tally(row) for row in reader_class(f"{path}0").get_next()], axis=0))
 
-    return Job(run, lambda made: tuple(np.sum([tally(row) for row in reader_class(made).get_next()], axis=0)))
+    def tidy() -> None:
+        for made in glob.glob(f"{glob.escape(path)}*"):
+            os.unlink(made)
+
+    return Job(lambda: [write_set(writer_class, name, path, data, at_once)], check, tidy)
