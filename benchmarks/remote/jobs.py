@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import os
+import resource
 import sys
 import tempfile
 import time
@@ -44,14 +46,18 @@ def cold_epoch(name: str, order: str, folder: str) -> float:
         ds = dataset(name, folder)  # A new one has no maps, which would hold pages in the cache.
         ds = (ds.shuffle() if order == "shuffled" else ds).batch(WORKLOADS[name].batch)
         len(ds)
+        gc.collect()
         for path in files_in(folder):
             with open(path, "rb") as file:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        began = time.perf_counter()
+        began, blocks = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_inblock
         for _ in ds:
             pass
         times.append(time.perf_counter() - began)
+        from_disk = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks)
+        if from_disk < 0.9 * sum(map(os.path.getsize, files_in(folder))):
+            raise RuntimeError(f"only {from_disk} bytes came from the disk, so the files were not dropped")
     return min(times[1:])
 
 
