@@ -38,9 +38,8 @@ def train(rank: int, folder: str) -> None:
             totals += torch.stack([loss.detach(), loss.new_ones(())]) * len(batch["labels"])
         dist.all_reduce(totals)
         if rank == 0:
-            print(
-                f"epoch {epoch}: {totals[1]:.0f} records on {RANKS} ranks ({device.type}), loss {totals[0] / totals[1]:.4f}"
-            )
+            loss, records = totals.tolist()
+            print(f"epoch {epoch}: {records:.0f} records on {RANKS} ranks ({device.type}), loss {loss / records:.4f}")
     dist.destroy_process_group()
 
 

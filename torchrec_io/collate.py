@@ -12,7 +12,7 @@ import torch
 from .columns import WHOLE, Column, Columns, objects, offsets_of, side_name
 from .errors import RowError, SchemaError, nearest
 from .features import Feature
-from .padding import Allocate, Padded, Padding, pad, pad_arrays
+from .padding import Padded, Padding, pad, pad_arrays
 from .runtime.transport import for_sending
 
 __all__ = ["PadCollate", "pad_collate"]
@@ -47,25 +47,25 @@ class PadCollate:
         if not len(records):
             raise ValueError("cannot collate an empty batch")
         try:
-            return for_sending(self._collate(list(records), self.features, np.empty))
+            return for_sending(self._collate(list(records), self.features))
         except RowError as error:
             raise SchemaError(f"row {error.row} of the batch {error.cause}", feature=error.feature) from None
 
-    def columns(self, columns: Columns, features: Mapping[str, Feature], allocate: Allocate = np.empty) -> Any:
+    def columns(self, columns: Columns, features: Mapping[str, Feature]) -> Any:
         """The batch of some columns. Raises `RowError`."""
         if WHOLE in columns:
-            return self._collate(columns[WHOLE].rows(), {}, allocate)
+            return self._collate(columns[WHOLE].rows(), {})
         self._check_names(columns)
         batch: dict[str, Any] = {}
         for name, column in columns.items():
             if column.loose:
-                _add(batch, name, self._values(column.rows(), name, None, allocate), columns)
+                _add(batch, name, self._values(column.rows(), name, None), columns)
                 continue
             feature = features[name]
             if feature.is_fixed and not feature.is_text and feature.dtype != "bfloat16":
                 batch[name] = torch.from_numpy(column.values)
             else:
-                _add(batch, name, self._column(column, name, feature, allocate), columns)
+                _add(batch, name, self._column(column, name, feature), columns)
             if column.present is not None:
                 batch[side_name(name, "present", columns)] = torch.from_numpy(column.present)
         return batch
@@ -76,16 +76,16 @@ class PadCollate:
                 hint = nearest(name, map(str, known))
                 raise SchemaError(f"has a padding option but is not in the batch; {hint}", feature=name)
 
-    def _collate(self, records: list[Any], features: Mapping[str, Feature], allocate: Allocate) -> Any:
+    def _collate(self, records: list[Any], features: Mapping[str, Feature]) -> Any:
         first = records[0]
         if isinstance(first, Mapping):
             self._check_names(first)
-            return self._mappings(records, features, allocate)
+            return self._mappings(records, features)
         if isinstance(first, list) and len({_category(item) for item in first}) > 1:
-            return list(self._tuples(records, allocate))
-        return _tensor(self._values(records, "", None, allocate)[""])
+            return list(self._tuples(records))
+        return _tensor(self._values(records, "", None)[""])
 
-    def _mappings(self, records: list[Any], features: Mapping[str, Feature], allocate: Allocate) -> dict[Any, Any]:
+    def _mappings(self, records: list[Any], features: Mapping[str, Feature]) -> dict[Any, Any]:
         keys = records[0].keys()
         for row, record in enumerate(records):
             if not isinstance(record, Mapping) or record.keys() != keys:
@@ -93,17 +93,17 @@ class PadCollate:
                 raise RowError(row, f"has {found}, but the first row has the keys {list(keys)}")
         batch: dict[Any, Any] = {}
         for name in keys:
-            _add(batch, name, self._values([r[name] for r in records], name, features.get(name), allocate), keys)
+            _add(batch, name, self._values([r[name] for r in records], name, features.get(name)), keys)
         return batch
 
-    def _tuples(self, records: list[Any], allocate: Allocate) -> tuple[Any, ...]:
+    def _tuples(self, records: list[Any]) -> tuple[Any, ...]:
         for row, record in enumerate(records):
             if len(record) != len(records[0]):
                 raise RowError(row, f"has {len(record)} items, but the first row has {len(records[0])}")
-        parts = [_tensor(self._values(list(part), "", None, allocate)[""]) for part in zip(*records)]
+        parts = [_tensor(self._values(list(part), "", None)[""]) for part in zip(*records)]
         return type(records[0])(*parts) if hasattr(records[0], "_fields") else tuple(parts)
 
-    def _values(self, values: list[Any], name: str, feature: Feature | None, allocate: Allocate) -> Padded:
+    def _values(self, values: list[Any], name: str, feature: Feature | None) -> Padded:
         """Collate one value from each row, whatever they are."""
         first = values[0]
         if len(set(map(type, values))) > 1:
@@ -112,9 +112,9 @@ class PadCollate:
                     cause = f"is a {type(value).__name__}, but the first row has a {type(first).__name__}"
                     raise RowError(row, cause, name)
         if isinstance(first, Mapping):
-            return {"": self._mappings(values, {}, allocate)}
+            return {"": self._mappings(values, {})}
         if isinstance(first, tuple):
-            return {"": self._tuples(values, allocate)}
+            return {"": self._tuples(values)}
         if _category(first) is None:
             return {"": values}
 
@@ -133,14 +133,12 @@ class PadCollate:
         model = leaves[0] if leaves and isinstance(leaves[0], torch.Tensor) else None
         if model is not None:
             leaves = [_numpy(leaf) for leaf in leaves]
-        padded = self._arrays(leaves, offsets, name, feature, allocate)
+        padded = self._arrays(leaves, offsets, name, feature)
         if model is not None and (model.dtype == torch.bfloat16 or model.device.type != "cpu"):
             padded[""] = _tensor(padded[""]).to(model.device, model.dtype)
         return padded
 
-    def _arrays(
-        self, leaves: list[Any], offsets: list[np.ndarray], name: str, feature: Feature | None, allocate: Allocate
-    ) -> Padded:
+    def _arrays(self, leaves: list[Any], offsets: list[np.ndarray], name: str, feature: Feature | None) -> Padded:
         if not leaves:
             inner = [n for n in feature.shape if n is not None] if feature else []
             column = Column(np.empty((0, *inner), feature.numpy_dtype if feature else np.int64), tuple(offsets))
@@ -157,21 +155,21 @@ class PadCollate:
         else:
             arrays = [np.asarray(leaf) for leaf in leaves]
             if not feature and not offsets and any(array.ndim != 1 for array in arrays):
-                return pad_arrays(arrays, 0, name, self.padding, allocate)
+                return pad_arrays(arrays, 0, name, self.padding)
             for row, array in enumerate(arrays):
                 if array.shape[1:] != arrays[0].shape[1:] or not array.ndim:
                     raise RowError(row, f"has shape {array.shape}, but the first row has {arrays[0].shape}", name)
             # An empty list has no type, so it must not turn the other rows into floats.
             values = np.concatenate([array for array in arrays if len(array)] or arrays[:1])
             column = Column(values, (*offsets, offsets_of([len(array) for array in arrays])))
-        return self._column(column, name, feature, allocate)
+        return self._column(column, name, feature)
 
-    def _column(self, column: Column, name: str, feature: Feature | None, allocate: Allocate) -> Padded:
+    def _column(self, column: Column, name: str, feature: Feature | None) -> Padded:
         if column.offsets:
-            padded = pad(column, name, self.padding, allocate)
+            padded = pad(column, name, self.padding)
         elif feature and feature.is_irregular:
             axis = 0 if isinstance(feature.shape, str) else feature.shape.index(None)
-            padded = pad_arrays(column.rows(), axis, name, self.padding, allocate)
+            padded = pad_arrays(column.rows(), axis, name, self.padding)
         else:
             padded = {"": column.values}
         if feature and feature.length and not self.padding.truncate:

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .native.jit import I64, gil_kernel
+
 WHOLE = "\0whole"
 """The name of the one column of records that are not dicts with the same keys, as a map may return."""
 
@@ -88,6 +90,19 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndar
     """The integers of several ranges end to end, and the offset of each range among them."""
     offsets = offsets_of(lengths)
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths), offsets
+
+
+def first_uneven(offsets: np.ndarray, size: int) -> int:
+    """The first row that does not have `size` items, or -1."""
+    return _first_uneven(np.ascontiguousarray(offsets, np.int64), size)
+
+
+@gil_kernel
+def _first_uneven(offsets: I64, size: int) -> int:
+    for row in range(len(offsets) - 1):
+        if offsets[row + 1] - offsets[row] != size:
+            return row
+    return -1
 
 
 def owner(offsets: np.ndarray, index: Any) -> Any:

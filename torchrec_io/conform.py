@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .blobs import Blobs, UndecodableError
-from .columns import Column, objects, offsets_of, owner, ranges
+from .columns import Column, first_uneven, objects, offsets_of, owner, ranges
 from .encodings import DECODERS
 from .errors import RowError
 from .features import Feature, cast
@@ -94,10 +94,9 @@ def _check_steps(column: Column, feature: Feature) -> None:
     """Reshaping steps of the wrong width would move values from one step to the next."""
     if isinstance(feature.shape, str) or len(feature.shape) < 2 or None in feature.shape[1:]:
         return
-    widths, wanted = np.diff(column.offsets[-1]), math.prod(feature.shape[1:])
-    if (widths != wanted).any():
-        step = int((widths != wanted).argmax())
-        row = step
+    wanted = math.prod(feature.shape[1:])
+    if (step := first_uneven(column.offsets[-1], wanted)) >= 0:
+        row, widths = step, np.diff(column.offsets[-1])
         for level in reversed(column.offsets[:-1]):
             row = owner(level, row)
         raise RowError(row, f"has a step of {widths[step]} values, but shape {feature.shape} needs {wanted}")
@@ -143,12 +142,12 @@ def _regular(values: np.ndarray, bounds: np.ndarray, feature: Feature) -> Column
     unit, shape = feature.unit, feature.shape
     if shape == (None,):
         return Column(values, (bounds,))
+    if feature.is_fixed and first_uneven(bounds, unit) < 0:
+        return Column(values.reshape(len(bounds) - 1, *shape))
     counts = bounds[1:] - bounds[:-1]
     wrong = counts != unit if feature.is_fixed or not unit else counts % unit != 0
     if wrong.any():
         raise _misfit(wrong.argmax(), counts[wrong.argmax()], shape)
-    if feature.is_fixed:
-        return Column(values.reshape(len(counts), *shape))
     return Column(values.reshape(len(values) // max(unit, 1), *shape[1:]), (bounds // max(unit, 1),))
 
 

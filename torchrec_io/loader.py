@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from .arguments import whole_number
 from .datasets.base import Dataset
-from .errors import unknown_feature
 from .features import as_names
 from .plan.permute import key_of
 from .plan.plan import Position, Turns
@@ -32,7 +31,7 @@ class Loader:
     is forgotten. This is no DataLoader, so Accelerate and Lightning do not shard it again.
 
     Args:
-        device: batches are built in pinned memory and copied there while the previous step runs.
+        device: batches are copied there through pinned memory while earlier steps run.
         num_workers: worker processes, for maps that hold the GIL. Without maps, 0 is fastest.
         keep_on_cpu: keys that are not moved, such as the lengths that `pack_padded_sequence` takes.
         multiprocessing_context: how workers start, as for DataLoader.
@@ -134,10 +133,8 @@ class Loader:
         self._take_over()
         pipeline, share = self.dataset._pipeline, self.dataset._share()
         start = progress.start = from_start(self._next)
-        begin = transfer and self._checked(transfer)
         if not self.num_workers:
-            options = {"allocate": transfer.allocate, "finish": begin} if transfer else {}
-            yield from read_blocks(pipeline, start, share, Turns(), **options)  # type: ignore[arg-type]
+            yield from read_blocks(pipeline, start, share, Turns(), finish=transfer.begin if transfer else None)
             return
         pipeline.plan.length(share, start)  # Built once here, so that forked workers inherit it.
         workers = DataLoader(
@@ -150,21 +147,10 @@ class Loader:
         )
 
         def received(parcel: dict[str, Any]) -> Block:
-            position = Position(*parcel["position"])
-            return Block([begin(parcel["item"]) if begin else parcel["item"]], lambda _: position)
+            position, items = Position(*parcel["position"]), [parcel["item"]]
+            return Block(transfer.begin(items) if transfer else items, lambda _: position)
 
-        yield from map_ahead(received, workers, threads=1 if transfer else 0, ahead=2)
-
-    def _checked(self, transfer: Transfer) -> Any:
-        names = self._keep_on_cpu
-
-        def begin(item: Any) -> Any:
-            for name in names:
-                if isinstance(item, Mapping) and name not in item:
-                    raise unknown_feature(name, item)
-            return transfer.begin(item)
-
-        return begin
+        yield from map_ahead(received, workers, lambda: (1 if transfer else 0, 2))
 
 
 class _Feed(IterableDataset[dict[str, Any]]):

@@ -10,7 +10,7 @@ import numpy as np
 from .columns import Column, Columns, objects, offsets_of, ranges, side_name
 from .errors import RowError
 from .features import Feature
-from .padding import Allocate, Padding, pad
+from .padding import Padding, pad
 from .plan.packing import Packing, Pieces
 
 
@@ -20,7 +20,6 @@ def pack_rows(
     pieces: Pieces,
     packing: Packing,
     padding: Padding,
-    allocate: Allocate,
 ) -> tuple[Columns, dict[str, Feature]]:
     """One row for each group of pieces, with the features that describe the rows.
 
@@ -33,7 +32,7 @@ def pack_rows(
     described: dict[str, Feature] = {}
 
     def add_filled(name: str, values: np.ndarray, dtype: Any, fill: float) -> None:
-        filled = pad(Column(values, (row_offsets,)), name, Padding(fill, pad_to=packing.size), allocate)[""]
+        filled = pad(Column(values, (row_offsets,)), name, Padding(fill, pad_to=packing.size))[""]
         rows[name], described[name] = Column(filled), Feature(dtype, filled.shape[1:])
 
     def add(name: str, column: Column, dtype: Any) -> None:

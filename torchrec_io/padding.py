@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -14,7 +14,6 @@ from .features import cast
 from .native.jit import I64, U8, I64Out, U8Out, gil_kernel, kernel
 from .native.memory import as_bytes, clear, copy
 
-Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 Padded: TypeAlias = dict[str, Any]
 """The array under "", and what goes beside it under its suffix."""
 
@@ -66,7 +65,7 @@ class Padding:
         return -(-(longest if limit is None else longest * 0 + limit) // self.multiple_of) * self.multiple_of
 
 
-def pad(column: Column, name: str, options: Padding, allocate: Allocate = np.empty) -> Padded:
+def pad(column: Column, name: str, options: Padding) -> Padded:
     """Pad a column that has offsets. Raises `RowError` for a row over `pad_to`."""
     lengths = np.empty(len(column), np.int64)
     longest, limit = _lengths(column.offsets[0], lengths), options.limit_for(name)
@@ -90,16 +89,16 @@ def pad(column: Column, name: str, options: Padding, allocate: Allocate = np.emp
         inner_padding = Padding(pad_value=options.value_for(name))
         step = pad(Column(column.values, column.offsets[1:]), name, inner_padding)
         steps = step[""]
-        beside["step_length"] = _place(step["length"], column.offsets[0], width, left, None, np.empty)
+        beside["step_length"] = _place(step["length"], column.offsets[0], width, left, None)
         shapes = step.get("shape", np.column_stack([step["length"], np.tile(steps.shape[2:], (len(steps), 1))]))
-        widest = _place(shapes.astype(np.int64), column.offsets[0], width, left, None, np.empty).max(axis=1, initial=0)
+        widest = _place(shapes.astype(np.int64), column.offsets[0], width, left, None).max(axis=1, initial=0)
         beside["shape"] = np.column_stack([lengths, widest])
     if options.masks:
         beside["mask"] = (np.arange(width)[::-1] if left else np.arange(width)) < lengths[:, None]
-    return {"": _place(steps, column.offsets[0], width, left, fill, allocate), "length": lengths, **beside}
+    return {"": _place(steps, column.offsets[0], width, left, fill), "length": lengths, **beside}
 
 
-def pad_arrays(arrays: list[np.ndarray], axis: int, name: str, options: Padding, allocate: Allocate) -> Padded:
+def pad_arrays(arrays: list[np.ndarray], axis: int, name: str, options: Padding) -> Padded:
     """Pad arrays that may differ in every axis. The options and the length apply to `axis`."""
     for row, array in enumerate(arrays):
         if array.ndim != arrays[0].ndim:
@@ -113,10 +112,10 @@ def pad_arrays(arrays: list[np.ndarray], axis: int, name: str, options: Padding,
         values = np.concatenate(arrays)
     else:
         dtype = np.result_type(*{array.dtype for array in arrays})
-        values = _filled((int(offsets[-1]), *others.max(axis=0).tolist()), dtype, _fill(options, name, dtype), np.empty)
+        values = _filled((int(offsets[-1]), *others.max(axis=0).tolist()), dtype, _fill(options, name, dtype))
         for array, start in zip(arrays, offsets.tolist()):
             values[(slice(start, start + len(array)), *map(slice, array.shape[1:]))] = array
-    padded = pad(Column(values, (offsets,)), name, options, allocate)
+    padded = pad(Column(values, (offsets,)), name, options)
     if axis and options.layout == "padded":
         padded[""] = np.ascontiguousarray(np.moveaxis(padded[""], 1, axis + 1))
     shapes[:, axis] = padded["length"]
@@ -134,15 +133,15 @@ def _fill(options: Padding, name: str, dtype: np.dtype) -> np.ndarray | None:
     return fill
 
 
-def _filled(shape: tuple[int, ...], dtype: np.dtype, fill: Any, allocate: Allocate) -> np.ndarray:
-    out = allocate(shape, dtype)
+def _filled(shape: tuple[int, ...], dtype: np.dtype, fill: Any) -> np.ndarray:
+    out = np.empty(shape, dtype)
     out.fill(0 if fill is None else fill[0])
     return out
 
 
-def _place(values: np.ndarray, offsets: np.ndarray, width: int, left: bool, fill: Any, allocate: Allocate) -> Any:
+def _place(values: np.ndarray, offsets: np.ndarray, width: int, left: bool, fill: Any) -> Any:
     shape = (len(offsets) - 1, width, *values.shape[1:])
-    out = allocate(shape, values.dtype) if fill is None else _filled(shape, values.dtype, fill, allocate)
+    out = np.empty(shape, values.dtype) if fill is None else _filled(shape, values.dtype, fill)
     if out.size:
         _copy_rows(
             as_bytes(values), offsets, out.nbytes // (shape[0] * width), width, left, fill is None, as_bytes(out)

@@ -70,9 +70,8 @@ def plan() -> None:
     first = seconds(first_step, 1)
     tracemalloc.start()
     first_step()
-    print(
-        f"\n2 billion records on 1,024 ranks: first step in {first:.3f} s, {tracemalloc.get_traced_memory()[1] >> 20} MB"
-    )
+    megabytes = tracemalloc.get_traced_memory()[1] >> 20
+    print(f"\n2 billion records on 1,024 ranks: first step in {first:.3f} s, {megabytes} MB")
     tracemalloc.stop()
 
 
@@ -91,11 +90,14 @@ def padding() -> None:
 
 
 def threads() -> None:
-    counts = [count for count in (0, 1, 2, 3, 4, 6, 8, 12, 16) if count <= usable_cores()]
-    print(f"\nThousands of records a second by threads\n  {'':8}" + "".join(f"{count:>8}" for count in counts))
+    counts = [count for count in (1, 2, 4, 8, 16) if count <= usable_cores()]
+    print(
+        f"\nThousands of records a second by threads\n  {'':8}"
+        + "".join(f"{count:>8}" for count in [*counts, "default"])
+    )
     for name, workload in workloads.MAIN.items():
         ds = ours.dataset(name, str(folder_of(name))).shuffle().batch(workload.batch).repeat(2)
-        loaders = [DataLoader(ds.threads(count), batch_size=None) for count in counts]
+        loaders = [DataLoader(chosen, batch_size=None) for chosen in (*map(ds.threads, counts), ds)]
         rates = [2 * workload.records / seconds(lambda loader=loader: drain(loader), 3) for loader in loaders]
         print(f"  {name:8}" + "".join(f"{rate / 1000:8.0f}" for rate in rates), flush=True)
 
@@ -106,7 +108,7 @@ def gpu() -> None:
         return
     print(f"\nSteps a second on {torch.cuda.get_device_name()}")
     ds = ours.dataset("tokens", str(folder_of("tokens"))).slice(0, 100_000).shuffle().batch(256, multiple_of=64)
-    for width, layers in ((64, 1), (128, 2), (256, 4)):
+    for width, layers in ((64, 1), (128, 2), (256, 2)):
         blocks = [m for _ in range(layers) for m in (torch.nn.Linear(width, width), torch.nn.GELU())]
         model = torch.nn.Sequential(torch.nn.Embedding(32000, width), *blocks, torch.nn.Linear(width, 10)).cuda()
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -126,7 +128,7 @@ def gpu() -> None:
         ]
         ready, fed = len(resident) / np.min(times, axis=0)
         print(
-            f"  {layers} layers of {width}: {ready:.0f} on batches already there, {fed:.0f} from Loader ({fed / ready:.1%})"
+            f"  {layers} layers of {width}: {ready:.0f} on resident batches, {fed:.0f} from Loader ({fed / ready:.1%})"
         )
 
 

@@ -93,10 +93,27 @@ def test_the_datas_own_length_key_stays():
 def test_with_features_it_gives_exactly_what_batch_gives(tmp_path, options, size):
     same = {"fixed": ints(1, 2), "name": strings(b"n"), "two": strings(b"a", b"b"), "half": floats(0.5)}
     payloads = [
-        example(**same, x=ints(1, 2), maybe=ints(1), words=strings(b"a", b"b"), steps=[floats(1, 2)], ragged=[ints(1), ints(2, 3)], rows=ints(1, 2), nested=[strings(b"a", b"b"), strings()]),
+        example(
+            **same,
+            x=ints(1, 2),
+            maybe=ints(1),
+            words=strings(b"a", b"b"),
+            steps=[floats(1, 2)],
+            ragged=[ints(1), ints(2, 3)],
+            rows=ints(1, 2),
+            nested=[strings(b"a", b"b"), strings()],
+        ),
         example(**same, x=ints(), steps=[], ragged=[], rows=ints(), nested=[]),
-        example(**same, x=ints(3), words=strings(b"c"), steps=[floats(3, 4)] * 2, ragged=[ints()], rows=ints(1, 2, 3, 4), nested=[strings(b"c")]),
-    ]  # fmt: skip
+        example(
+            **same,
+            x=ints(3),
+            words=strings(b"c"),
+            steps=[floats(3, 4)] * 2,
+            ragged=[ints()],
+            rows=ints(1, 2, 3, 4),
+            nested=[strings(b"c")],
+        ),
+    ]
     given = {"rows": rio.Feature("int32", (2, None)), "half": rio.Feature(torch.bfloat16), ...: ...}
     ds = rio.TFRecordDataset(write_payloads(tmp_path / "data", payloads), given)
     records, batches = list(ds), list(ds.batch(size, **options))

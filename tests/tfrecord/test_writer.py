@@ -11,7 +11,8 @@ from support import example, floats, framed, ints, plain, strings
 import torchrec_io as rio
 from torchrec_io import Feature, TFRecordWriter, protos
 
-DTYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "complex64", "complex128"]
+DTYPES = ["bool", *(f"{u}int{bits}" for bits in (8, 16, 32, 64) for u in ("", "u")), "float16", "float32", "float64"]
+DTYPES += ["complex64", "complex128"]
 
 
 def written(path, records, **options):
@@ -150,7 +151,8 @@ for compression in ("", "GZIP", "ZLIB"):
     for payload in tf.data.TFRecordDataset(f"{folder}/ours{compression}", compression):
         context, lists = tf.io.parse_single_sequence_example(
             payload,
-            {"ids": tf.io.RaggedFeature(tf.int64), "f": tf.io.FixedLenFeature([], tf.float32), "m": tf.io.FixedLenFeature([], tf.string)},
+            {"ids": tf.io.RaggedFeature(tf.int64), "f": tf.io.FixedLenFeature([], tf.float32),
+             "m": tf.io.FixedLenFeature([], tf.string)},
             {"steps": tf.io.FixedLenSequenceFeature([2], tf.float32, allow_missing=True)},
         )
         context["m"] = tf.io.parse_tensor(context["m"], tf.float64)
@@ -158,7 +160,8 @@ for compression in ("", "GZIP", "ZLIB"):
     with tf.io.TFRecordWriter(f"{folder}/theirs{compression}", compression) as writer:
         example = tf.train.Example()
         tensors = {name: tf.io.serialize_tensor(np.array([[0, 1, 1]], name)).numpy() for name in sys.argv[2:]}
-        tensors.update({f"listed {name}": tf.make_tensor_proto(1, name, [3]).SerializeToString() for name in sys.argv[2:] if name != "bool"})
+        tensors.update({f"listed {name}": tf.make_tensor_proto(1, name, [3]).SerializeToString()
+                        for name in sys.argv[2:] if name != "bool"})
         tensors["text"] = tf.io.serialize_tensor(["a", "é"]).numpy()
         for name, tensor in tensors.items():
             example.features.feature[name].bytes_list.value.append(tensor)

@@ -1,19 +1,34 @@
-"""Moving batches to a device while the previous step runs."""
+"""Moving batches to a device while earlier steps run."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ..errors import unknown_feature
+from ..native.jit import I64, kernel
+from ..native.memory import bytes_at, copy
+
+
+class _Copy(NamedTuple):
+    """Stands for a tensor that is `copies[dtype][number]` in this shape."""
+
+    copies: dict[torch.dtype, Any]
+    dtype: torch.dtype
+    number: int
+    shape: torch.Size
+
 
 class Transfer:
-    """`begin` runs ahead, in a reading thread; `complete` runs when the item is handed out.
+    """`begin` runs ahead on several items, in a reading thread; `complete` runs as each is handed out.
 
-    Buffers come from torch's caching allocators, which reuse pinned memory only after the copies from it have ended,
-    and device memory only after the kernels of every stream recorded on it have.
+    Every torch call in a reading thread makes the training loop wait for the GIL, so `begin` makes only a few for each
+    dtype, however many tensors there are. Memory comes from torch's caching allocators, which reuse it only after the
+    copies and the kernels of every stream recorded on it have ended.
     """
 
     def __init__(self, device: torch.device, keep_on_cpu: Collection[str]) -> None:
@@ -24,51 +39,66 @@ class Transfer:
             self._stream = torch.cuda.Stream(device)
         self._device = device
 
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An array to build a batch in."""
+    def begin(self, items: list[Any]) -> list[Any]:
+        for name in self._keep:
+            if items and isinstance(items[0], Mapping) and name not in items[0]:
+                raise unknown_feature(name, items[0])
         if self._stream is None:
-            return np.empty(shape, dtype)
-        with torch.cuda.device(self._device):
-            return torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), pin_memory=True).numpy()
+            return items
+        waiting: dict[torch.dtype, Any] = collections.defaultdict(list)
 
-    def begin(self, item: Any) -> Any:
-        if self._stream is None:
-            return self._moved(item, lambda tensor: tensor.to(self._device))
-        sources: list[torch.Tensor] = []
-        copies: list[torch.Tensor] = []
+        def note(tensor: Any) -> Any:
+            if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad or tensor.is_nested:
+                return tensor
+            is_plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+            waiting[tensor.dtype].append(tensor if is_plain else tensor.resolve_conj().resolve_neg().contiguous())
+            return _Copy(waiting, tensor.dtype, len(waiting[tensor.dtype]) - 1, tensor.shape)
 
-        def copy(tensor: torch.Tensor) -> torch.Tensor:
-            sources.append(tensor.pin_memory() if tensor.is_cpu else tensor)
-            copies.append(sources[-1].to(self._device, non_blocking=True))
-            return copies[-1]
-
+        noted = [self._each(item, note) for item in items]
         with torch.cuda.stream(self._stream):
-            moved = self._moved(item, copy)
-        # The allocator does not follow pinned memory through NumPy, so the sources are kept until the copies end.
-        # This thread waits for that, not the training loop, which then has nothing to wait for.
+            for dtype, tensors in waiting.items():
+                sizes = [tensor.numel() for tensor in tensors]
+                pinned = torch.empty(sum(sizes), dtype=dtype, pin_memory=True)
+                _join(np.array([(t.data_ptr(), t.nbytes) for t in tensors], np.int64).ravel(), pinned.data_ptr())
+                joined = pinned.to(self._device, non_blocking=True)
+                # Views of one tensor would keep all of it alive, and an in-place change to one would count for all.
+                waiting[dtype] = list(torch.split_with_sizes_copy(joined, sizes)) if len(sizes) > 1 else [joined]
         self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
-        return moved, copies
+        return noted
 
-    def complete(self, begun: Any) -> Any:
-        if self._stream is None:
-            return begun
-        moved, copies = begun
-        stream = torch.cuda.current_stream(self._device)
-        for tensor in copies:
+    def complete(self, item: Any) -> Any:
+        stream = self._stream and torch.cuda.current_stream(self._device)
+
+        def claim(found: Any) -> Any:
+            if type(found) is not _Copy:
+                return found.to(self._device)
+            copies = found.copies[found.dtype]
+            tensor, copies[found.number] = copies[found.number], None
             tensor.record_stream(stream)
-        return moved
+            return tensor if len(found.shape) == 1 else tensor.view(found.shape)
 
-    def _moved(self, value: Any, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            value = torch.as_tensor(value)
-        if isinstance(value, torch.Tensor):
+        return self._each(item, claim)
+
+    def _each(self, value: Any, move: Callable[[Any], Any]) -> Any:
+        if type(value) is _Copy or isinstance(value, torch.Tensor):
             return move(value)
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            return move(torch.as_tensor(value))
         if isinstance(value, Mapping):
-            moved = {key: part if key in self._keep else self._moved(part, move) for key, part in value.items()}
+            moved = {key: part if key in self._keep else self._each(part, move) for key, part in value.items()}
             return moved if isinstance(value, dict) else type(value)(moved)  # type: ignore[call-arg]
         if isinstance(value, tuple):
-            parts = [self._moved(part, move) for part in value]
+            parts = [self._each(part, move) for part in value]
             return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
         if isinstance(value, list) and not all(isinstance(part, str | bytes) for part in value[:1] + value[-1:]):
-            return [self._moved(part, move) for part in value]
+            return [self._each(part, move) for part in value]
         return value
+
+
+@kernel
+def _join(parts: I64, to: int) -> None:
+    """Copy each (address, size) to the address `to`, end to end."""
+    for i in range(0, len(parts), 2):
+        size = parts[i + 1]
+        copy(bytes_at(to, size), 0, bytes_at(parts[i], size), 0, size)
+        to += size

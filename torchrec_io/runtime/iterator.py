@@ -9,20 +9,14 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..padding import Allocate
 from ..plan.plan import Position, Turns, Work
 from ..plan.steps import Share
-from ..storage import cache
 from .lookahead import announced
+from .pacing import Pacer
 from .pipeline import Pipeline
-from .threads import default_threads, map_ahead
+from .threads import map_ahead
 
-_TASK_SECONDS = 0.0012  # Long enough to make the cost of handing a task to a thread small.
-_TASK_BYTES = 4 << 20  # Larger tasks fall out of the processor's cache.
-_TASK_RECORDS = 1 << 15
-_AHEAD_BYTES = 512 << 20
+_STEPS_TO_A_DEVICE = 8
 
 
 class Block(NamedTuple):
@@ -95,39 +89,34 @@ def read_blocks(
     share: Share,
     turns: Turns,
     workers: int = 0,
-    allocate: Allocate = np.empty,
-    finish: Callable[[Any], Any] | None = None,
+    finish: Callable[[list[Any]], list[Any]] | None = None,
 ) -> Generator[Block, None, None]:
-    """One worker's part of a pass. `finish` runs on each item in the thread that made it."""
+    """One worker's part of a pass. `finish` runs on each task's items in the thread that made them."""
     plan, source = pipeline.plan, pipeline.source
     if not source.has_maps:
         _ = source.features  # Settled before threads would each work it out.
     if not pipeline.settings.shuffled and turns.worker == 0:
         _warn_of_repeats(plan.steps(plan.rebase(start, share), share).repeated, share)
-    record_size = source.layout.record_size
-    most = min(_TASK_BYTES / record_size, _TASK_RECORDS)
-    if source.layout.whole:  # The tasks under way need their files in the cache together. This changes no order.
-        most = min(most, cache.limit() / 64 / record_size, plan.order.window / 8 if plan.order.is_windowed else most)
-    least = 1 if pipeline.has_maps else min(most / 4, 256)
-    wanted = least  # Records for the next task; it follows how long the last one took.
+    pacer = Pacer(plan.order, pipeline.has_maps, pipeline.threads, workers, _STEPS_TO_A_DEVICE if finish else 1)
 
     def tasks() -> Iterator[Work]:
-        for work in announced(plan.walk(start, share, turns), source, plan.order, share.world * turns.workers, least):
+        for work in announced(
+            plan.walk(start, share, turns), source, plan.order, share.world * turns.workers, pacer.least
+        ):
             first, per_step = 0, len(work.ids) / len(work.steps)
             while first < len(work.steps):
-                stop = min(first + max(round(wanted / per_step), 1), len(work.steps))
+                stop = min(first + pacer.steps(per_step), len(work.steps))
                 yield work.part(first, stop)
                 first = stop
 
     def make(work: Work) -> list[Any]:
         try:
-            items = pipeline.make(work, allocate)
+            items = pipeline.make(work)
         except StopIteration as error:  # It would end the user's loop as if the pass were complete.
             raise RuntimeError("a map raised StopIteration") from error
-        return [finish(item) for item in items] if finish else items
+        return finish(items) if finish else items
 
     def run(work: Work) -> Block:
-        nonlocal wanted
         began, items = time.thread_time(), []
         try:
             items = make(work)
@@ -139,17 +128,14 @@ def read_blocks(
                 except Exception as own_error:
                     return Block(items, work.after, own_error)
             return Block(items, work.after, error)
-        pace = _TASK_SECONDS / max(time.thread_time() - began, 1e-6)
-        wanted = max(least, min(most, len(work.ids) * min(pace, 4)))
+        pacer.note(len(work.ids), len(work.steps), time.thread_time() - began)
         return Block(items, work.after)
 
     queue = tasks()
     for work in itertools.islice(queue, 1):  # A peek, or a pass of one step, needs no threads.
         yield run(work)
-        threads = default_threads(workers, pipeline.has_maps) if pipeline.threads is None else pipeline.threads
-        ahead = int(max(1, min(2 * threads, _AHEAD_BYTES / (len(work.ids) * record_size))))
         try:
-            yield from map_ahead(run, queue, threads, ahead)
+            yield from map_ahead(run, queue, pacer.room)
         finally:
             source.end_lap(last=True)
 

@@ -14,7 +14,6 @@ from ..columns import Columns, side_name, slice_columns, to_records
 from ..errors import RowError, SchemaError
 from ..lazy import lazy, without_lazy
 from ..packed import cumulative_lengths, pack_rows
-from ..padding import Allocate
 from ..plan.order import Layout
 from ..plan.permute import key_of
 from ..plan.plan import Plan, Settings, Work
@@ -71,7 +70,7 @@ class Pipeline:
             "tail": self.tail,
         }
 
-    def make(self, work: Work, allocate: Allocate) -> list[Any]:
+    def make(self, work: Work) -> list[Any]:
         """The item of each step."""
         columns = self.source.draw(work.ids, None, work.seeds)
         features = {} if all(column.loose for column in columns.values()) else self.source.features
@@ -80,14 +79,14 @@ class Pipeline:
         try:
             if packing and work.pieces:
                 segments = side_name(packing.names[0], "segment_ids", columns)
-                columns, features = pack_rows(named(columns, "pack"), features, work.pieces, packing, padding, allocate)
+                columns, features = pack_rows(named(columns, "pack"), features, work.pieces, packing, padding)
             if not self.collate:
                 items = to_records(columns)
             for first, stop in zip(edges, edges[1:] if self.collate else ()):
                 part = columns if len(edges) == 2 else slice_columns(columns, first, stop)
                 if self.settings.budget and self.source.has_maps:
                     self._check_lengths(part, work.ids[first:stop])
-                items.append((self.collate or _PLAIN).columns(part, features, allocate))
+                items.append((self.collate or _PLAIN).columns(part, features))
         except RowError as error:
             raise error.at(self.source.place(int(work.ids[first + error.row]))) from None
         if packing:

@@ -2,47 +2,69 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-from ..cores import usable_cores
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _NAME = "torchrec_io-read"
-_MOST_THREADS = 4
 
 
-def default_threads(workers: int, has_maps: bool) -> int:
-    """Threads for the main process, or for each of its workers. With 0, reading happens in the caller."""
-    if chosen := os.environ.get("TORCHREC_IO_THREADS"):
-        if not chosen.isdigit():
-            raise ValueError(f"TORCHREC_IO_THREADS must be a whole number, not {chosen!r}")
-        return min(int(chosen), 1) if has_maps else int(chosen)
-    if workers:  # They read ahead already.
-        return 0
-    return 1 if has_maps else min(usable_cores(), _MOST_THREADS)
+def map_ahead(
+    fn: Callable[[T], R], tasks: Iterable[T], room: Callable[[], tuple[int, int]]
+) -> Generator[R, None, None]:
+    """`map`, with results made before they are asked for. Closing the generator ends its threads.
 
-
-def map_ahead(fn: Callable[[T], R], tasks: Iterable[T], threads: int, ahead: int) -> Generator[R, None, None]:
-    """`map`, with up to `ahead` results made before they are asked for. Closing the generator ends its threads."""
-    if not threads:
+    `room` gives the number of threads, which may grow, and of tasks to have under way.
+    """
+    if not room()[0]:
         yield from (fn(task) for task in tasks)
         return
-    pool, pid = ThreadPoolExecutor(threads, _NAME), os.getpid()
-    pending: collections.deque[Future[R]] = collections.deque()
+    # A ThreadPoolExecutor's futures cost the consumer about as much as all else it does for a batch.
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    pending: collections.deque[SimpleQueue[Any]] = collections.deque()
+    pool: list[threading.Thread] = []
+    closed, pid = threading.Event(), os.getpid()
+
+    def serve() -> None:
+        while (job := inbox.get()) and not closed.is_set():
+            try:
+                job[1].put((fn(job[0]), None))
+            except BaseException as error:
+                job[1].put((None, error))
+
+    def close() -> None:
+        closed.set()
+        for _ in pool:
+            inbox.put(None)
+        for thread in pool if pid == os.getpid() and threading.current_thread() not in pool else ():
+            thread.join()
+
+    def next_result() -> R:
+        result, error = pending.popleft().get()
+        if error:
+            raise error
+        return result
+
+    atexit.register(close)  # No thread may be inside torch or a kernel while the interpreter shuts down.
     try:
         for task in tasks:
-            pending.append(pool.submit(fn, task))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
+            threads, ahead = room()
+            if len(pool) < threads:
+                pool.append(threading.Thread(target=serve, name=_NAME, daemon=True))
+                pool[-1].start()
+            pending.append(SimpleQueue())
+            inbox.put((task, pending[-1]))
+            while len(pending) > ahead:
+                yield next_result()
         while pending:
-            yield pending.popleft().result()
+            yield next_result()
     finally:
-        if pid == os.getpid():  # A forked child has none of the threads.
-            pool.shutdown(wait=not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
+        atexit.unregister(close)
+        close()

@@ -46,7 +46,7 @@ _LINUX = sys.platform == "linux"
 _SMALL_RANGE = 256 << 10
 _MAX_MAPPED_FILES = 16384
 _MAX_RESIDENT = 2 << 30  # Mapped pages are dropped each time this much has been read.
-_PIECE, _PREFETCHED = 1024, 8192
+_PREFETCHED = 8
 _STATX = 256  # The bytes at the start of a kernel's work space that `statx` fills.
 _TRIES = 16  # Another process may remove a copy from the cache before it is read.
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # A file may have been replaced by a pipe.
@@ -240,26 +240,19 @@ def _is_unchanged(table: I64, file: int, work: U8Out) -> bool:
 def _copy_mapped(table: I64, files: I64, starts: I64, bounds: I64, out: U8Out, work: U8Out) -> bool:
     seen = work[_STATX:]
     clear(seen, 0, len(seen))
-    ahead = line = stop = 0
+    ahead = 0
     for i in range(len(files)):
+        # Random reads wait on memory, so ask early for the start of the next few ranges.
+        while ahead < min(i + _PREFETCHED, len(files)):
+            source = table[files[ahead] * _COLUMNS + _MAP] + starts[ahead]
+            for line in range(source & -64, source + min(bounds[ahead + 1] - bounds[ahead], 1024), 64):
+                prefetch(line)
+            ahead += 1
         row, size = files[i] * _COLUMNS, bounds[i + 1] - bounds[i]
         if not table[row + _MAP] or starts[i] < 0 or size < 0 or starts[i] + size > table[row + _SIZE]:
             return False
         seen[files[i]] = 1
-        for done in range(0, size, _PIECE):
-            # Random reads wait on memory, so a cursor runs ahead of the copy and asks for each line.
-            while bounds[ahead] - (stop - line) < bounds[i] + done + _PREFETCHED:
-                if line < stop:
-                    prefetch(line)
-                    line += 64
-                elif ahead < min(len(files), i + 16):
-                    line = table[files[ahead] * _COLUMNS + _MAP] + starts[ahead]
-                    line, stop = line & -64, line + bounds[ahead + 1] - bounds[ahead]
-                    ahead += 1
-                else:
-                    break
-            mapped = bytes_at(table[row + _MAP], table[row + _SIZE])
-            copy(out, bounds[i] + done, mapped, starts[i] + done, min(size - done, _PIECE))
+        copy(out, bounds[i], bytes_at(table[row + _MAP], table[row + _SIZE]), starts[i], size)
     for file in range(len(seen)):
         if seen[file] and not _is_unchanged(table, file, work):
             return False

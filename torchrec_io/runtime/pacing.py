@@ -1,0 +1,57 @@
+"""How much to read in one task and with how many threads, from how long tasks have taken. Items never depend on it."""
+
+from __future__ import annotations
+
+import math
+import os
+
+from ..cores import usable_cores
+from ..plan.order import Order
+
+_TASK_SECONDS = 0.00125  # Long enough to make the cost of handing over a task small, short enough to stay in cache.
+_TASK_BYTES = 8 << 20
+_TASK_RECORDS = 1 << 15
+_AHEAD_BYTES = 256 << 20
+
+# Measured on 16 cores: short steps are bound by the GIL beyond four threads, and longer ones gain from more.
+_FEWEST_THREADS, _MOST_THREADS, _SECONDS_PER_THREAD = 4, 16, 0.0006
+
+
+class Pacer:
+    """`together` is how many steps to put in a task even if that makes it up to so many times too long."""
+
+    def __init__(self, order: Order, has_maps: bool, threads: int | None, workers: int, together: int = 1) -> None:
+        self._record_size, self._together = order.layout.record_size, together
+        self._most = min(_TASK_BYTES / self._record_size, _TASK_RECORDS)
+        if order.by_file:  # Tasks that spanned windows would need all their files at once.
+            self._most = min(self._most, order.window / 8)
+        self.least = 1 if has_maps else min(self._most / 8, 256)
+        self._records, self._task_bytes, self._step_seconds, self._timed = self.least, 1.0, math.inf, 0
+        self._chosen = _chosen_threads(has_maps, workers) if threads is None else threads
+        self._cores = usable_cores() if self._chosen is None else 0
+
+    def steps(self, per_step: float) -> int:
+        """The steps for the next task, if each has this many records."""
+        steps = self._records / per_step
+        return max(int(max(steps, min(self._together * steps, self._together, self._most / per_step))), 1)
+
+    def note(self, records: int, steps: int, seconds: float) -> None:
+        self._records = max(self.least, min(self._most, records * min(_TASK_SECONDS / max(seconds, 1e-6), 4)))
+        self._task_bytes = records * self._record_size
+        self._step_seconds, self._timed = min(self._step_seconds, seconds / steps), self._timed + 1
+
+    def room(self) -> tuple[int, int]:
+        """The threads to use, and how many tasks to have under way. With 0 threads, the caller reads."""
+        threads = self._chosen
+        if threads is None:
+            wanted = self._step_seconds / _SECONDS_PER_THREAD if self._timed > 8 else 0  # The first tasks warm up.
+            threads = min(self._cores, max(_FEWEST_THREADS, min(round(wanted), _MOST_THREADS)))
+        return threads, int(max(min(threads, 2), min(threads + 2, _AHEAD_BYTES / self._task_bytes)))
+
+
+def _chosen_threads(has_maps: bool, workers: int) -> int | None:
+    if spelled := os.environ.get("TORCHREC_IO_THREADS"):
+        if not spelled.isdigit():
+            raise ValueError(f"TORCHREC_IO_THREADS must be a whole number, not {spelled!r}")
+        return min(int(spelled), 1) if has_maps else int(spelled)
+    return 0 if workers else 1 if has_maps else None  # Workers read ahead already, and maps may not be thread-safe.
