@@ -1,7 +1,9 @@
-"""How every command ends: errors and warnings in one line, a quiet closed pipe, and no half-written file."""
+"""How every command runs: errors and warnings in one line, a quiet closed pipe, and no half-written file."""
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import re
 import signal
@@ -20,6 +22,10 @@ _FLAG = re.compile(r"(?<=[Pp]ass )(?:(overwrite|raw)=True|(?=\w+=))")
 class Program(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        # Collecting among numba's many objects, while it loads and again at exit, took a third of a short command.
+        thresholds = gc.get_threshold()
+        gc.set_threshold(500_000)
+        atexit.register(gc.freeze)
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {one_line(message)}", err=True)
@@ -35,6 +41,7 @@ class Program(click.Group):
             raise click.ClickException(one_line(error)) from None
         finally:
             signal.signal(signal.SIGTERM, before)
+            gc.set_threshold(*thresholds)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)

@@ -12,8 +12,6 @@ import numpy as np
 
 from ..arguments import whole_number
 from ..errors import printable, unknown_feature
-from ..plan.plan import Position, Turns
-from ..plan.steps import Share
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -105,6 +103,9 @@ def draw_plan(dataset: Dataset, world_size: int = 1, num_workers: int = 0, epoch
 
 def planned_steps(dataset: Dataset, world_size: int, epoch: int) -> tuple[list[list[list[int]]], bool]:
     """For each rank, the records of as many steps as fit in a drawing; and whether that is all of them."""
+    from ..plan.plan import Position, Turns  # Not at the top, so that importing this package does not load numba.
+    from ..plan.steps import Share
+
     pipeline, ranks = dataset._pipeline, []
     for rank in range(world_size):
         works = pipeline.plan.walk(Position(epoch), Share(rank, world_size, pipeline.tail), Turns())

@@ -58,8 +58,9 @@ class Overview:
 
 
 def overview(source: Source, count: int) -> Overview:
-    """The facts about a source and its first `count` records. It never raises for bad data."""
-    formats = [type(origin).__name__.removesuffix("Source") for origin in _origins(source)]
+    """The facts about a source and its first `count` records, or fewer if they are huge. It never raises for bad data."""
+    names = [type(origin).__name__.removesuffix("Source") for origin in _origins(source)]
+    formats = [{"Csv": "CSV", "TextLine": "text"}.get(name, name) for name in names]
     found = Overview(files_of(source), list(dict.fromkeys(formats)))
     try:
         _look(source, count, found)
@@ -101,7 +102,9 @@ def _leaves(source: Source) -> list[Source]:
 def _look(source: Source, count: int, found: Overview) -> None:
     while not _is_quick(source, count):
         found.before, source = method_of(source), source.parents[0]
-    start = start_of(source, count)
+    start = start_of(source, 1)
+    count = min(count, max(int(_QUICK_BYTES / start.layout.record_size), 1))
+    start = start if len(start) >= count else start_of(source, count)
     if start is not source and not (method_of(source) is None and set(found.formats) <= _SELF_DESCRIBING):
         found.inferred_from = len(start)
     elif not found.before:

@@ -15,7 +15,7 @@ from .tables import Markup
 _STARTS = {"JPEG": rb"\xff\xd8\xff", "PNG": rb"\x89PNG\r\n", "GIF": rb"GIF8[79]a", "WEBP": rb"RIFF....WEBP"}
 _MOST_PIXELS = 50_000_000
 _SIDE = 96
-_MOST_FRAMES = 3
+_MOST_FRAMES = 2
 
 
 def image_format(data: bytes) -> str | None:

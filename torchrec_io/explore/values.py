@@ -50,9 +50,9 @@ def short(value: Any, width: int) -> str:
     if array is not None and not array.ndim:
         return number(array[()])
     if array is not None:
-        return _listed(map(number, array.flat), width, "×".join(map(str, array.shape)))
+        return _listed(map(number, array.flat), min(width, 100), "×".join(map(str, array.shape)))
     if isinstance(value, list | tuple | np.ndarray):
-        return _listed((short(item, max(width // 2, 24)) for item in value), width, str(len(value)))
+        return _listed((short(item, max(width - 10, 24)) for item in value), width, str(len(value)))
     return clipped(reprlib.repr(value), width)
 
 
