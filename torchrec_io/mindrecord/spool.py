@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-_UNDER_WAY = 2
+_UNDER_WAY = 3
 _VECTORS = 1024
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 
