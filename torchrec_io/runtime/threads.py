@@ -44,7 +44,8 @@ def map_ahead(
         for _ in pool:
             inbox.put(None)
         for thread in pool if pid == os.getpid() and threading.current_thread() not in pool else ():
-            thread.join()
+            if thread.is_alive():  # An interrupt may have come while it was being started.
+                thread.join()
 
     def next_result() -> R:
         result, error = pending.popleft().get()
