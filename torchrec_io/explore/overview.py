@@ -58,7 +58,7 @@ class Overview:
 
 
 def overview(source: Source, count: int) -> Overview:
-    """The facts about a source and its first `count` records, or fewer if they are huge. It never raises for bad data."""
+    """A source's facts and its first `count` records, or fewer if they are huge. It never raises for bad data."""
     names = [type(origin).__name__.removesuffix("Source") for origin in _origins(source)]
     formats = [{"Csv": "CSV", "TextLine": "text"}.get(name, name) for name in names]
     found = Overview(files_of(source), list(dict.fromkeys(formats)))
