@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from .jit import U8, cpu_has, helper
-from .memory import load8, load64, primitive, shift_right
+from .memory import address, load8, load64, prefetch, primitive, shift_right
 
 _LANE = 256  # The instruction takes three cycles but starts every cycle, so four lanes of this size run side by side.
 
@@ -68,10 +68,18 @@ def _skip_lane(crc: int) -> int:
 
 @helper
 def crc32c(buffer: U8, at: int, end: int) -> int:
+    return crc32c_fetching(buffer, at, end, address(buffer, 0, 0) + at + 8 * _LANE)
+
+
+@helper
+def crc32c_fetching(buffer: U8, at: int, end: int, upcoming: int) -> int:
+    """The CRC, while as many bytes at the address `upcoming` are fetched into the processor's cache."""
     crc = 0xFFFFFFFF
     while end - at >= 4 * _LANE:
         a = b = c = d = 0
         for p in range(at, at + _LANE, 8):
+            prefetch(upcoming)
+            upcoming += 32
             a = _word(a, load64(buffer, p))
             b = _word(b, load64(buffer, p + _LANE))
             c = _word(c, load64(buffer, p + 2 * _LANE))

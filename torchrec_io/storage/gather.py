@@ -11,7 +11,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -19,6 +19,7 @@ from numba import types
 from ..blobs import Blobs
 from ..columns import offsets_of
 from ..errors import CorruptRecordError, Place
+from ..native.crc import crc32c_fetching
 from ..native.jit import I64, I64Out, U8Out, gil_kernel, helper, kernel
 from ..native.memory import (
     SLACK,
@@ -47,6 +48,7 @@ _SMALL_RANGE = 256 << 10
 _MAX_MAPPED_FILES = 16384
 _MAX_RESIDENT = 2 << 30  # Mapped pages are dropped each time this much has been read.
 _PREFETCHED = 8
+_WORTH_OVERLAPPING = 4096
 _STATX = 256  # The bytes at the start of a kernel's work space that `statx` fills.
 _TRIES = 16  # Another process may remove a copy from the cache before it is read.
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # A file may have been replaced by a pipe.
@@ -59,6 +61,20 @@ _close = c_function("close", 1, types.int32)
 _lseek = c_function("lseek", 3)
 _pread = c_function("pread", 4)
 _statx = c_function("statx", 5, types.int32)
+
+
+class Checksums(NamedTuple):
+    """Asks for the CRC-32C of each range less `front` and `back` bytes. `out` keeps -1 where it is not worked out.
+
+    For a large range it costs little, since the next one is fetched from memory meanwhile.
+    """
+
+    front: int
+    back: int
+    out: np.ndarray
+
+
+NO_CHECKSUMS = Checksums(0, 0, np.empty(0, np.int64))
 
 
 class FileSet:
@@ -89,7 +105,9 @@ class FileSet:
         small = mean_range < _SMALL_RANGE and len(files) <= _MAX_MAPPED_FILES
         self._mapped = bool(guard.AVAILABLE and small and self._copies_fit)
 
-    def gather(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
+    def gather(
+        self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray, checksums: Checksums = NO_CHECKSUMS
+    ) -> Blobs:
         """Range i is `sizes[i]` bytes at `starts[i]` of file `files[i]`. All three are int64 arrays.
 
         The ranges lie end to end in a buffer that ends in `SLACK`.
@@ -104,9 +122,10 @@ class FileSet:
         work = np.empty(_STATX + len(self._table), np.uint8)
         buffer = np.empty(total + SLACK, np.uint8)
         if self._mapped and maps is self._maps and guard.arm():
-            if _copy_mapped(table, files, starts, bounds, buffer, work):
+            if _copy_mapped(table, files, starts, bounds, buffer, work, *checksums):
                 self._count_resident(total)
                 return Blobs(buffer, bounds[:-1], bounds[1:])
+            checksums.out.fill(-1)
         order, tries = files.argsort(kind="stable"), Counter[int]()
         while (done := _read(table, files, starts, bounds, order, buffer, work)) < len(order):
             order = order[done:]
@@ -198,7 +217,9 @@ class HeldBytes:
     def __init__(self, contents: Sequence[bytes]) -> None:
         self._buffer, self._firsts = with_slack(*contents), offsets_of([len(content) for content in contents])
 
-    def gather(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
+    def gather(
+        self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray, checksums: Checksums = NO_CHECKSUMS
+    ) -> Blobs:
         starts = starts + self._firsts[files]
         joined, bounds = Blobs(self._buffer, starts, starts + sizes).join()
         return Blobs(with_slack(joined.data), bounds[:-1], bounds[1:])
@@ -237,7 +258,9 @@ def _is_unchanged(table: I64, file: int, work: U8Out) -> bool:
 
 
 @kernel
-def _copy_mapped(table: I64, files: I64, starts: I64, bounds: I64, out: U8Out, work: U8Out) -> bool:
+def _copy_mapped(
+    table: I64, files: I64, starts: I64, bounds: I64, out: U8Out, work: U8Out, front: int, back: int, crcs: I64Out
+) -> bool:
     seen = work[_STATX:]
     clear(seen, 0, len(seen))
     ahead = 0
@@ -253,6 +276,10 @@ def _copy_mapped(table: I64, files: I64, starts: I64, bounds: I64, out: U8Out, w
             return False
         seen[files[i]] = 1
         copy(out, bounds[i], bytes_at(table[row + _MAP], table[row + _SIZE]), starts[i], size)
+        if len(crcs) and size >= _WORTH_OVERLAPPING:
+            after = min(i + 1, len(files) - 1)
+            upcoming = table[files[after] * _COLUMNS + _MAP] + starts[after] + 1024
+            crcs[i] = crc32c_fetching(out, bounds[i] + front, bounds[i + 1] - back, upcoming)
     for file in range(len(seen)):
         if seen[file] and not _is_unchanged(table, file, work):
             return False

@@ -26,7 +26,7 @@ from . import cache, saved
 from .arrays import Arrays
 from .compression import inflated
 from .datafile import DataFile
-from .gather import FileSet, HeldBytes
+from .gather import NO_CHECKSUMS, Checksums, FileSet, HeldBytes
 from .parallel import REQUESTS, in_threads
 from .staging import Tee, needs_staging, open_for_scan, open_with_start, staged_path
 
@@ -128,9 +128,9 @@ class Index:
             raise IndexError(f"a record number is outside the {len(self)} records")
         return files, starts, sizes
 
-    def gather(self, ids: np.ndarray) -> Blobs:
+    def gather(self, ids: np.ndarray, checksums: Checksums = NO_CHECKSUMS) -> Blobs:
         """The bytes of each record, as `FileSet.gather` gives them."""
-        return self.reader.gather(*self.ranges(ids))
+        return self.reader.gather(*self.ranges(ids), checksums)
 
     def place(self, record: int) -> Place:
         file = int(owner(self.firsts, record))

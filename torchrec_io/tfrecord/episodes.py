@@ -60,7 +60,7 @@ class Episodes:
         return None if found is None else self._decode(found, names, cut)
 
     def _whole(self, source: FileSource, ids: np.ndarray, names: Sequence[str], cut: Cut) -> Columns:
-        payloads = framing.payloads(source.index.gather(ids))
+        payloads = framing.gather_payloads(source.index, ids)[1]
         return self._decode(self._excerpter.from_payloads(payloads, self._stored(names), cut), names, cut)
 
     def _decode(self, excerpts: Excerpts, names: Sequence[str], cut: Cut) -> Columns:
@@ -79,7 +79,7 @@ class Episodes:
 
         def measure(where: slice) -> tuple[np.ndarray, np.ndarray]:
             ids = np.arange(where.start, where.stop) + index.firsts[file]
-            return source.placing(ids, lambda: self._excerpter.measure(framing.payloads(index.gather(ids))))
+            return source.placing(ids, lambda: self._excerpter.measure(framing.gather_payloads(index, ids)[1]))
 
         def build() -> tuple[None, Any]:
             return None, {"table": self._excerpter.table(map(measure, source.spans(int(index.counts[file]))))}

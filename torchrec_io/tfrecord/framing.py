@@ -13,6 +13,8 @@ from ..native.crc import crc32c, crc32c_of_word
 from ..native.jit import I64, U8, I64Out, U8Out, helper, kernel
 from ..native.memory import SLACK, copy, load32, load64, store32, store64, with_slack
 from ..storage.compression import compression_by_magic
+from ..storage.gather import Checksums
+from ..storage.index import Index
 from ..storage.paths import DataFile, refuse_lfs_pointer
 
 HEADER, FOOTER = 12, 4
@@ -143,13 +145,15 @@ def _not_tfrecord(start: bytes) -> str:
     return f"this is not a TFRecord file, or its start is damaged: {_LENGTH_CRC} (it starts with {start[:16]!r})"
 
 
-def payloads(records: Blobs) -> Blobs:
-    """The payloads of gathered records, with both CRCs of each checked. Raises `RowError`."""
+def gather_payloads(index: Index, ids: np.ndarray) -> tuple[Blobs, Blobs]:
+    """These records and their payloads, with both CRCs of each checked. Raises `RowError`."""
+    crcs = np.full(len(ids), -1)
+    records = index.gather(ids, Checksums(HEADER, FOOTER, crcs))
     starts, stops = np.empty((2, len(records)), np.int64)
-    row, status = _check(records.buffer, records.starts, records.stops, starts, stops)
+    row, status = _check(records.buffer, records.starts, records.stops, crcs, starts, stops)
     if row >= 0:
         raise RowError(row, _PAYLOAD_CRC if status == _BAD_PAYLOAD else _LENGTH_CRC, kind=CorruptRecordError)
-    return Blobs(records.buffer, starts, stops)
+    return records, Blobs(records.buffer, starts, stops)
 
 
 def frame(values: Blobs) -> np.ndarray:
@@ -200,7 +204,9 @@ def _frame(buffer: U8, at: int, end: int, check_payloads: bool, digest: int, bou
 
 
 @kernel
-def _check(buffer: U8, starts: I64, stops: I64, payload_starts: I64Out, payload_stops: I64Out) -> tuple[int, int]:
+def _check(
+    buffer: U8, starts: I64, stops: I64, crcs: I64, payload_starts: I64Out, payload_stops: I64Out
+) -> tuple[int, int]:
     for row in range(len(starts)):
         at = starts[row]
         if stops[row] - at < HEADER + FOOTER or not _has_header(buffer, at):
@@ -209,7 +215,8 @@ def _check(buffer: U8, starts: I64, stops: I64, payload_starts: I64Out, payload_
         if not 0 <= length <= stops[row] - at - HEADER - FOOTER:
             return row, _BAD_LENGTH
         stop = at + HEADER + length
-        if _mask(crc32c(buffer, at + HEADER, stop)) != load32(buffer, stop):
+        is_known = crcs[row] >= 0 and stop + FOOTER == stops[row]
+        if _mask(crcs[row] if is_known else crc32c(buffer, at + HEADER, stop)) != load32(buffer, stop):
             return row, _BAD_PAYLOAD
         payload_starts[row], payload_stops[row] = at + HEADER, stop
     return -1, _MORE

@@ -203,12 +203,11 @@ class TFRecordSource(FileSource):
         return map(count, self.blocks(f"Measuring {name!r}"))
 
     def _payloads(self, ids: np.ndarray) -> Blobs:
-        records = self.index.gather(ids)
         if not self._given:
-            return framing.payloads(records)
+            return framing.gather_payloads(self.index, ids)[1]
         doubt = "the file is damaged, or the index given for it does not fit it"
         try:
-            payloads = framing.payloads(records)
+            records, payloads = framing.gather_payloads(self.index, ids)
         except RowError as error:
             raise RowError(error.row, f"{error.cause}; {doubt}", kind=CorruptRecordError) from None
         if (short := payloads.stops + framing.FOOTER != records.stops).any():
