@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple
 from typing import Any
@@ -16,7 +17,7 @@ from .plan.permute import key_of
 from .plan.plan import Position, Turns
 from .plan.state import Saved, from_state, to_state
 from .plan.steps import Share
-from .runtime.callers import unchanged
+from .runtime.callers import is_lightning_saving, unchanged
 from .runtime.device import Transfer
 from .runtime.iterator import Block, Items, Progress, from_start, read_blocks
 from .runtime.pipeline import Pipeline
@@ -81,13 +82,19 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. A position loaded for that epoch is kept."""
         epoch = whole_number(epoch, "epoch")
-        self._settle()
+        position = self._current.position
+        # Lightning reads one item of an endless loader before it sets the epoch, and goes on with that pass.
+        if not (position and position.epoch == epoch and position.taken == 1 and self._is_endless):
+            self._settle()
         if epoch != self._next.epoch or not self._next.world:
             self._next = Position(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item handed out, as JSON values. Rank 0's serves every rank."""
-        return to_state(self._saved(), self.dataset._pipeline.identity)
+        saved = self._saved()
+        if self._is_endless and is_lightning_saving():  # It holds one item that it has not trained on.
+            saved = Saved(self._current.previous or saved.position)
+        return to_state(saved, self.dataset._pipeline.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved position, on any number of workers and ranks."""
@@ -96,6 +103,10 @@ class Loader:
             raise ValueError("this is the state of one DataLoader worker; load it into a StatefulDataLoader")
         self._settle()
         self._next = Position(saved.position.epoch + 1) if saved.finished else saved.position
+
+    @property
+    def _is_endless(self) -> bool:
+        return self.dataset._pipeline.settings.laps is None
 
     def _saved(self) -> Saved:
         position = self._current.position
@@ -150,7 +161,11 @@ class Loader:
             position, items = Position(*parcel["position"]), [parcel["item"]]
             return Block(transfer.begin(items) if transfer else items, lambda _: position)
 
-        yield from map_ahead(received, workers, lambda: (1 if transfer else 0, 2))
+        parcels: Any = iter(workers)
+        try:
+            yield from map_ahead(received, parcels, lambda: (1 if transfer else 0, 2))
+        finally:  # A notebook keeps an interrupt's traceback, and with it the iterator, so it would not be collected.
+            parcels._shutdown_workers()
 
 
 class _Feed(IterableDataset[dict[str, Any]]):
@@ -162,6 +177,7 @@ class _Feed(IterableDataset[dict[str, Any]]):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         info, progress = get_worker_info(), Progress()
         assert info
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The Loader ends its workers; an interrupted one can keep a lock.
         blocks = read_blocks(
             self._pipeline, self._start, self._share, Turns(info.id, info.num_workers), info.num_workers
         )
