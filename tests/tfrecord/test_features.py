@@ -93,7 +93,7 @@ def test_given_features(make, feature, values, expected):
         (Feature("bool"), ints(1), ints(2), "value 2"),
         (Feature("float32"), ints(1), ints(2**24 + 1), "16777217"),
         (Feature("float64"), ints(1), ints(2**53 + 1), "9007199254740993"),
-        (Feature("int64"), floats(1), floats(1.5), "1.5"),
+        (Feature("int64", default=0), floats(), floats(1), "holds float32, but int64"),
         (Feature("float16"), floats(1), floats(1e9), "float16"),
         (Feature(str), strings(b"a"), strings(b"\xff"), "UTF-8"),
         (Feature("float32", (None,)), None, strings(b"abcd"), "holds bytes.*encoding"),

@@ -140,3 +140,11 @@ def test_damage_can_be_skipped_up_to_a_cap_with_ranks_in_step(tmp_path, features
     assert [f"record {i}," in text for i, text in zip((3, 7, 10, 19), ds.damaged)] == [True] * 4
     with pytest.raises(rio.CorruptRecordError, match="skip_damaged=3"):
         len(read(tmp_path, data, features, skip_damaged=3))
+
+
+def test_a_wiped_stretch_counts_as_all_its_records(tmp_path):
+    data = DATA + bytes(30 * SIZE) + DATA
+    with pytest.raises(rio.CorruptRecordError, match=f"{30 * SIZE} bytes left out.*skip_damaged=29"):
+        list(read(tmp_path, data, skip_damaged=29))
+    with pytest.warns(UserWarning, match="left out 30"):
+        assert len(list(read(tmp_path, data, skip_damaged=30))) == 10

@@ -84,11 +84,12 @@ def with_lightning(ds):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.01)
 
-    def fit(wrap=rio.Loader, callbacks=(), **options):
+    def fit(wrap=rio.Loader, callbacks=(), steps=-1, **options):
         module = Module()
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = lightning.Trainer(
             max_epochs=2,
+            max_steps=steps,
             devices=2,
             accelerator="cpu",
             strategy="ddp",
@@ -96,7 +97,7 @@ def with_lightning(ds):
             enable_checkpointing=bool(callbacks),
             **quiet,
         )
-        trainer.fit(module, wrap(ds.shuffle().batch(4)), wrap(ds.batch(4)), **options)
+        trainer.fit(module, wrap(ds.shuffle().batch(4)), (wrap if steps < 0 else rio.Loader)(ds.batch(4)), **options)
         return module.train_model.seen, module.validated[2:]  # The first two are the sanity check.
 
     savers = [
@@ -111,6 +112,13 @@ def with_lightning(ds):
         assert fit(ckpt_path=path)[0] == whole[done:], path
     assert in_epochs(validated)[0] == in_epochs(validated)[1]
     stock = fit(lambda batches: DataLoader(batches, batch_size=None, num_workers=2))[0]
+
+    def endless(batches):
+        return rio.Loader(batches.repeat())
+
+    unbroken = fit(endless, [ModelCheckpoint("endless", "{step}", every_n_train_steps=1, save_top_k=-1)], 12)[0]
+    for done in (1, 9):
+        assert fit(endless, steps=12, ckpt_path=f"endless/step={done}.ckpt")[0] == unbroken[done:]
     example.main("sentiment")
     return {"Loader": in_epochs(whole), "DataLoader": in_epochs(stock), "validation": in_epochs(validated)[:1]}
 

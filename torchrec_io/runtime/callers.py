@@ -1,4 +1,4 @@
-"""What the call stack shows of whoever is iterating. Neither torch nor Accelerate tells a dataset any other way."""
+"""What the call stack shows of whoever is iterating. Torch, Accelerate and Lightning tell us no other way."""
 
 from __future__ import annotations
 
@@ -42,6 +42,10 @@ def skip_conversion(dataset: object) -> None:
 
 def unchanged(item: Any) -> Any:
     return item
+
+
+def is_lightning_saving() -> bool:
+    return any(any(_frames(f"{name}.utilities.combined_loader")) for name in ("lightning.pytorch", "pytorch_lightning"))
 
 
 def refuse_second_sharding(find_world: Callable[[], int]) -> None:

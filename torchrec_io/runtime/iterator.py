@@ -34,11 +34,17 @@ class Progress:
         self.start: Position | None = None
         self.after: Callable[[int], Position] | None = None
         self.index = 0
+        self.before_block: Position | None = None
         self.finished = False
 
     @property
     def position(self) -> Position | None:
         return self.after(self.index - 1) if self.after else self.start
+
+    @property
+    def previous(self) -> Position | None:
+        """The position before the last item."""
+        return self.after(self.index - 2) if self.after and self.index > 1 else self.before_block or self.start
 
 
 class Items(Iterator[Any]):
@@ -69,6 +75,7 @@ class Items(Iterator[Any]):
                     break
                 self._error = block.error
                 if block.items:
+                    self._progress.before_block = self._progress.position
                     self._items, self._progress.after = block.items, block.after
                     return
         except BaseException as error:

@@ -16,6 +16,7 @@ from .mapping import map_file
 
 _MAGIC = b"rio\x01"
 _CHUNK = 1 << 22
+_MAPPED = 1 << 18  # Larger files are mapped, and smaller ones read, since a process may have only so many maps.
 
 
 class Arrays(NamedTuple):
@@ -49,7 +50,7 @@ def read_arrays(path: Path, size: int | None = None) -> Arrays | None:
             if file.read(8) != crc.to_bytes(4, "little") + _MAGIC:
                 return None
             file.seek(0)
-            data = map_file(file.fileno(), size) if size > _CHUNK else np.frombuffer(file.read(size), np.uint8)
+            data = map_file(file.fileno(), size) if size > _MAPPED else np.frombuffer(file.read(size), np.uint8)
     except FileNotFoundError:
         return None
     try:

@@ -74,7 +74,7 @@ class Decoder:
                     targets += address_of(parsed[-1].values), size, 0, 0, 0, 0, 0
                     continue
             kind = flags & ANY_KIND
-            if kind & (kind - 1):
+            if kind & (kind - 1) or (kind == FLOAT and feature.numpy_dtype.kind in "biu"):
                 kind = self._one_kind(located, slot)
             values = np.empty(size, _NUMBERS[kind]) if kind in _NUMBERS else np.empty((2, size), np.int64)
             # A feature that is a list in some records only has one step in the others.
@@ -113,9 +113,9 @@ class Decoder:
         """Raise for the first record with values of an unwanted kind. Empty lists of any kind do no harm."""
         feature, spans = self._features[slot], located.spans[:, slot]
         kinds = np.where(spans[:, 1] & 0xFFFFFFFF, spans[:, 0] & ANY_KIND, 0)
-        wanted = BYTES if feature.is_text or feature.encoding else FLOAT if "float" in feature.dtype else INT64
+        wanted = BYTES if feature.is_text or feature.encoding else INT64 if feature.numpy_dtype.kind in "biu" else FLOAT
         used = int(np.bitwise_or.reduce(kinds))
-        if not used & (used - 1):
+        if not used & (used - 1) and not (used == FLOAT and wanted == INT64):
             return used
         row = int(((kinds != 0) & (kinds != wanted)).argmax())
         found = " and ".join(name for kind, name in KINDS.items() if kind & kinds[row])

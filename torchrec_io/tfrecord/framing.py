@@ -58,6 +58,11 @@ class Damage(NamedTuple):
     error: CorruptRecordError
     size: int | None
 
+    @property
+    def is_stretch(self) -> bool:
+        """Whether the framing was lost, so that the bytes may have been many records."""
+        return self.error.cause != _PAYLOAD_CRC
+
 
 def detect_compression(file: DataFile) -> str | None:
     """By content. A plain file can start like a compressed one, but only it starts with a length and its CRC."""

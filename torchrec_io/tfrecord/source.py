@@ -97,14 +97,16 @@ class TFRecordSource(FileSource):
     def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
         wanted = self._to_infer
         summarizer = None if wanted == [] else Summarizer(file.path, wanted, self._known_keys)
-        offsets, damaged, end, digest = [], [], 0, 0
-        count, check_payloads = 0, bool(summarizer or self._skip_damaged)
+        offsets, damaged, end, digest = [], list[Any](), 0, 0
+        count, largest, check_payloads = 0, 0, bool(summarizer or self._skip_damaged)
         for found in framing.scan(stream, file.path, check_payloads, resume=bool(self._skip_damaged)):
             if isinstance(found, framing.Damage):
-                damaged.append(str(found.error))
-                if found.size is None or len(damaged) > self._skip_damaged:
+                if found.size is None or len(damaged) >= self._skip_damaged:
                     raise self._too_damaged(found.error) if found.size else found.error
+                damaged.append([f"{found.error} ({found.size} bytes left out)", found.size if found.is_stretch else 0])
                 continue
+            if self._skip_damaged:
+                largest = max(largest, int(np.diff(found.offsets, append=found.end).max()))
             if summarizer:
                 with _placing(file, found):
                     summarizer.add(found.payloads, found.first, found.offsets)
@@ -113,6 +115,8 @@ class TFRecordSource(FileSource):
             count, end, digest = count + len(found.offsets), found.end, found.digest
             if most is not None and count >= most:
                 break
+        # A stretch without framing counts as the fewest records that it can have held.
+        damaged = [[message, max(size // max(largest, framing.HEADER), 1)] for message, size in damaged]
         summary = {"features": summarizer.summary() if summarizer else [], "damaged": damaged}
         scanned = FileScan(np.concatenate([*offsets, [end]]), f"{digest:x}-{end}", summary)
         if self._given and most is None:
@@ -126,13 +130,14 @@ class TFRecordSource(FileSource):
 
     @lazy
     def damaged(self) -> list[str]:
-        found = [message for summary in self.index.each_summary() for message in summary["damaged"]]
-        if len(found) > self._skip_damaged:
-            raise self._too_damaged(CorruptRecordError(found[self._skip_damaged]))
+        found, count = [], 0
+        for summary in self.index.each_summary():
+            for message, records in summary["damaged"]:
+                if (count := count + records) > self._skip_damaged:
+                    raise self._too_damaged(CorruptRecordError(message))
+                found.append(message)
         if found:
-            warnings.warn(
-                f"left out {len(found)} damaged record(s) or stretch(es); the first: {found[0]}", stacklevel=2
-            )
+            warnings.warn(f"left out {count} damaged record(s); the first: {found[0]}", stacklevel=2)
         return found
 
     @lazy
