@@ -63,6 +63,10 @@ def _by_name(columns: Columns) -> Columns:
     return {name: Column(objects(values), loose=True) for name, values in found.items()}
 
 
+def _has_length(value: Any) -> bool:
+    return isinstance(value, str | bytes | list | tuple) or getattr(value, "ndim", 0) > 0
+
+
 def _leaves(value: Any) -> Iterator[np.ndarray]:
     """The numbers and strings in any value, as flat arrays."""
     if isinstance(value, str | bytes):
@@ -112,7 +116,7 @@ class _Tally:
                 self._feature = feature or feature_like(rows[0])
             count, shape = len(rows), self._feature.shape
             axis = shape.index(None) if feature and not isinstance(shape, str) else 0
-            sized = (row for row in rows if isinstance(row, str | bytes | list | tuple) or getattr(row, "shape", ()))
+            sized = (row for row in rows if _has_length(row))
             lengths = np.array([row.shape[axis] if axis else len(row) for row in sized], np.int64)
             parts = [part for row in rows for part in _leaves(row) if len(part)]
         else:
