@@ -20,6 +20,7 @@ import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
+from numba.core.caching import FunctionCache
 
 # Contiguous arrays of one axis. Only the `Out` forms may be written to.
 U8: TypeAlias = np.ndarray
@@ -64,8 +65,16 @@ def callback(fn: Callable[..., None]) -> Callable[[], int]:
     def jit(signature: Any, **options: Any) -> Any:
         return numba.cfunc(types.void(*signature), _nrt=False, error_model="numpy", **options)
 
-    get = _once(lambda: _compile(fn, jit))
-    return lambda: get().address
+    code = _Code(fn, jit)
+    return lambda: code.get().address
+
+
+def load_cached() -> None:
+    """Load every kernel of the imported modules that is compiled already, which forked workers then inherit."""
+    while _unloaded:
+        code = _unloaded.pop()
+        if code.is_cached():
+            code.get()
 
 
 def cpu_has(feature: str) -> bool:
@@ -89,36 +98,49 @@ def _build_tag() -> str:
     return digest.hexdigest()[:10]
 
 
-def _once(build: Callable[[], Any]) -> Callable[[], Any]:
-    built: Any = None
+class _Code:
+    """One function's machine code, compiled or loaded on first use."""
 
-    def get() -> Any:
-        nonlocal built
-        if built is None:
+    def __init__(self, fn: Any, jit: Callable[..., Any]) -> None:
+        self._fn, self._jit = fn, jit
+        self._compiled: Any = None
+        _unloaded.append(self)
+
+    def get(self) -> Any:
+        if self._compiled is None:
             with _compiling:
-                if built is None:
-                    built = build()
-        return built
+                if self._compiled is None:
+                    self._compiled = self._compile()
+        return self._compiled
 
-    return get
+    def is_cached(self) -> bool:
+        with _compiling, contextlib.suppress(Exception):
+            return bool(self._cache()._cache_file._load_index())
+        return False
+
+    def _cache(self) -> Any:
+        self._fn.__qualname__ = f"{self._fn.__name__}_{_build_tag()}"
+        return FunctionCache(self._fn)
+
+    def _compile(self) -> Any:
+        signature = tuple(_TYPES[p.annotation] for p in inspect.signature(self._fn).parameters.values())
+        try:
+            self._cache()
+            return self._jit(signature, cache=True)(self._fn)
+        except Exception:  # The cache is unwritable, full or damaged. A fault in the kernel is raised again below.
+            with contextlib.suppress(Exception):
+                self._cache().flush()
+            return self._jit(signature)(self._fn)
+
+
+_unloaded: list[_Code] = []
 
 
 def _lazily(fn: F, nogil: bool) -> F:
-    get = _once(lambda: _compile(fn, functools.partial(numba.njit, nogil=nogil, **_OPTIONS)))
+    get = _Code(fn, functools.partial(numba.njit, nogil=nogil, **_OPTIONS)).get
 
     @functools.wraps(fn)
     def call(*args: Any) -> Any:
         return get()(*args)
 
     return cast(F, call)
-
-
-def _compile(fn: Any, jit: Callable[..., Any]) -> Any:
-    signature = tuple(_TYPES[p.annotation] for p in inspect.signature(fn).parameters.values())
-    fn.__qualname__ = f"{fn.__name__}_{_build_tag()}"
-    try:
-        return jit(signature, cache=True)(fn)
-    except Exception:  # The cache is unwritable, full or damaged. A fault in the kernel itself is raised again below.
-        with contextlib.suppress(Exception):
-            numba.njit(cache=True)(fn)._cache.flush()
-        return jit(signature)(fn)
