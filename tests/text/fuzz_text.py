@@ -110,7 +110,7 @@ def check_csv(rng, path):
         return
     features = dict.fromkeys("abcde"[:width], Feature("bytes", default=b""))
     found = records(CsvSource.open(path, features, list(features), delimiter, empty_rows="keep"), rng)
-    if not re.search(rb'(^|[,;\t\r\n\xbf]) |" |^[\xef\xbb\xbf]*[\s,;]*[\r\n]', data):  # Where we are more lenient.
+    if not re.search(rb'(^|[,;\t\r\n\xbf]) |" ', data):  # Where we are more lenient.
         text = io.StringIO(data.removeprefix(BOM).decode("latin-1"), newline="")
         wanted = [row for row in csv.reader(text, delimiter=delimiter) if len(row) == width or any(row)]
         assert [[value.decode("latin-1") for value in record.values()] for record in found] == wanted

@@ -184,3 +184,10 @@ def test_agrees_with_pyarrow_across_chunks(tmp_path, monkeypatch):
     pyarrow.csv.write_csv(wanted, tmp_path / "a.csv")
     found = plain(list(rio.CsvDataset(tmp_path / "a.csv").enumerate().shuffle()))
     assert sorted(found, key=lambda row: row["index"]) == [{**r, "index": i} for i, r in enumerate(wanted.to_pylist())]
+
+
+@pytest.mark.parametrize(("text", "expected"), [(",\n1,2\n,\n", [-1, 1, -1]), (",", [-1])])
+def test_empty_rows_that_start_a_file_without_a_header_are_kept(tmp_path, text, expected):
+    (tmp_path / "data.csv").write_text(text)
+    features = dict.fromkeys("ab", rio.Feature("int64", default=-1))
+    assert [record["a"] for record in rio.CsvDataset(tmp_path / "data.csv", features, header=["a", "b"])] == expected

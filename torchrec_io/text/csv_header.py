@@ -75,6 +75,8 @@ def read_header(chunk: Chunk, options: Options) -> Header | None:
         at, options = hint.end(), options._replace(delimiter=options.delimiter or bytes(hint[1]).decode())
     dialect = Dialect(options.delimiter or _delimiter(chunk, at, options.quote), options.quote)
     rows = _sample(chunk, at, dialect)
+    if not len(rows.starts) and chunk.is_last and not isinstance(options.header, bool | None):
+        return Header(dialect, list(options.header), at)
     if not len(rows.starts):
         return None
     first, width = int(rows.starts[0]), int(rows.widths[0])
@@ -86,10 +88,10 @@ def read_header(chunk: Chunk, options: Options) -> Header | None:
         raise TextFault(first, cause)
     is_spaced = width > 1 and bool((chunk.buffer[cells.starts[0, 1:]] == ord(" ")).all())
     dialect = dialect._replace(spaced=is_spaced, decimal=options.decimal or _decimal(cells, dialect))
-    if options.header is False:
-        return Header(dialect, [f"column_{i}" for i in range(width)], first)
+    if options.header is False:  # Without a header, empty rows at the start are data like any other.
+        return Header(dialect, [f"column_{i}" for i in range(width)], at)
     if isinstance(options.header, tuple):
-        return Header(dialect, list(options.header), first)
+        return Header(dialect, list(options.header), at)
     if options.header is None:
         _refuse_doubtful(cells, dialect)
     header = Header(dialect, _names(cells, options, first), find_rows(chunk, first, dialect, 1).end)
