@@ -197,6 +197,9 @@ def cast(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, int]:
     """`values` as `dtype`, and the flat index of the first that the cast changed (or -1). Floats may be rounded."""
     if values.dtype == dtype:
         return values, -1
+    if values.dtype.kind == "c" and dtype.kind != "c":
+        result, changed_at = cast(values.real, dtype)
+        return result, int((values.imag != 0).argmax()) if values.imag.any() else changed_at
     with np.errstate(invalid="ignore", over="ignore"):
         result = values.astype(dtype)
         if values.dtype.kind in "fc" and dtype.kind in "fc":

@@ -148,6 +148,7 @@ def test_a_context_feature_and_a_feature_list_may_share_a_name(tmp_path):
     [
         {"dtype": "int65"},
         {"dtype": None},
+        {"dtype": "float32", "default": 1j},
         {"dtype": "int8", "default": 300},
         {"dtype": str, "encoding": "raw"},
         {"dtype": "int8", "shape": (2,), "default": [1, 2, 3]},

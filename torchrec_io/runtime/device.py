@@ -62,7 +62,9 @@ class Transfer:
                 _join(np.array([(t.data_ptr(), t.nbytes) for t in tensors], np.int64).ravel(), pinned.data_ptr())
                 joined = pinned.to(self._device, non_blocking=True)
                 # Views of one tensor would keep all of it alive, and an in-place change to one would count for all.
-                waiting[dtype] = list(torch.split_with_sizes_copy(joined, sizes)) if len(sizes) > 1 else [joined]
+                waiting[dtype] = (
+                    list(torch.ops.aten.split_with_sizes_copy(joined, sizes)) if len(sizes) > 1 else [joined]
+                )
         self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
         return noted
 

@@ -1,7 +1,7 @@
 """Sending batches from a worker without a new shared-memory file for each tensor.
 
-When a worker's queue pickles a batch, its bytes go into one of the worker's reused memory files. The receiver copies
-them out through /proc and marks the file free. So nothing is left in /dev/shm, and all ends with the worker.
+When a worker's queue pickles a batch, its bytes go into one of the worker's reused memory files. The receiver maps
+the file through /proc, copies them out and marks it free. So /dev/shm is not used, and no batch shares its memory.
 """
 
 from __future__ import annotations
@@ -12,19 +12,29 @@ import os
 import pickle
 import sys
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-_INLINE = 16 << 10  # Up to this size the queue's pipe is quicker.
-_VECTORS = 512
-_BUSY, _FREE = b"\1", b"\0"
-_START = 4096
+from ..storage.mapping import map_file
 
-_slots: list[int] = []
+_INLINE = 16 << 10  # Up to this size the queue's pipe is quicker.
+_BUSY, _START = 1, 64  # A slot's first byte is its state, and the batch starts a cache line later.
+_KEPT_SLOTS, _KEPT_SIZE = 64, 32 << 20  # What the receiver keeps mapped.
+
+
+class _Slot(NamedTuple):
+    descriptor: int
+    name: bytes
+    memory: np.ndarray
+
+
+_slots: list[_Slot] = []
+_received: dict[tuple[int, bytes], np.ndarray] = {}
 os.register_at_fork(after_in_child=_slots.clear)
+os.register_at_fork(after_in_child=_received.clear)
 
 
 class _Parcel(dict[Any, Any]):
@@ -65,22 +75,37 @@ def _send(parcel: _Parcel) -> tuple[Any, ...]:
     sizes = [len(part) for part in parts]
     if sum(sizes) <= _INLINE:
         return _unpack, ([bytearray(part) for part in parts],)
-    slot = next((slot for slot in _slots if os.pread(slot, 1, 0) == _FREE), None)
-    if slot is None:
-        _slots.append(slot := os.memfd_create("torchrec_io"))
-    os.pwrite(slot, _BUSY, 0)
-    _transfer(os.pwritev, slot, parts)
-    return _receive, (f"/proc/{os.getpid()}/fd/{slot}", sizes)
+    slot = _free_slot(_START + sum(sizes))
+    slot.memory[0] = _BUSY
+    _copy(parts, slot.memory, into_slot=True)
+    return _receive, (os.getpid(), slot.descriptor, slot.name, len(slot.memory), sizes)
 
 
-def _receive(path: str, sizes: list[int]) -> Any:
-    parts = [np.empty(size, np.uint8).data for size in sizes]
-    slot = os.open(path, os.O_RDWR)
-    try:
-        _transfer(os.preadv, slot, parts)
-        os.pwrite(slot, _FREE, 0)
-    finally:
-        os.close(slot)
+def _free_slot(size: int) -> _Slot:
+    for slot in [slot for slot in _slots if slot.memory[0] != _BUSY]:
+        if len(slot.memory) >= size:
+            return slot
+        _slots.remove(slot)
+        os.close(slot.descriptor)
+    descriptor, size = os.memfd_create("torchrec_io"), 2 * size  # Pages that are never touched cost nothing.
+    os.ftruncate(descriptor, size)
+    _slots.append(_Slot(descriptor, os.urandom(8), map_file(descriptor, size, writable=True)))
+    return _slots[-1]
+
+
+def _receive(pid: int, descriptor: int, name: bytes, size: int, sizes: list[int]) -> Any:
+    memory = _received.get((pid, name))
+    if memory is None:
+        with open(f"/proc/{pid}/fd/{descriptor}", "r+b", buffering=0) as file:
+            memory = map_file(file.fileno(), size, writable=True)
+        for key in list(_received):
+            if len(_received) >= _KEPT_SLOTS or not os.path.exists(f"/proc/{key[0]}"):
+                _received.pop(key, None)
+        if size <= _KEPT_SIZE:
+            _received[pid, name] = memory
+    parts = [np.empty(size, np.uint8) for size in sizes]
+    _copy(parts, memory, into_slot=False)
+    memory[0] = 0
     return _unpack(parts)
 
 
@@ -88,19 +113,12 @@ def _unpack(parts: list[Any]) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 
-def _transfer(call: Any, slot: int, parts: list[memoryview]) -> None:
-    """Move all of `parts`; one system call may move only some."""
-    parts, at, done = [part for part in parts if len(part)], _START, 0
-    while done < len(parts):
-        moved = call(slot, parts[done : done + _VECTORS], at)
-        if not moved:
-            raise OSError("a batch from a DataLoader worker was cut short")
-        at += moved
-        while done < len(parts) and moved >= len(parts[done]):
-            moved -= len(parts[done])
-            done += 1
-        if moved:
-            parts[done] = parts[done][moved:]
+def _copy(parts: list[Any], memory: np.ndarray, into_slot: bool) -> None:
+    at = _START
+    for part in parts:
+        own, shared = np.frombuffer(part, np.uint8), memory[at : at + len(part)]
+        np.copyto(*((shared, own) if into_slot else (own, shared)))
+        at += len(part)
 
 
 ForkingPickler.register(_Parcel, _send)
