@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
@@ -29,7 +30,9 @@ def python(name: str | None) -> str:
         if not stamp.exists() or stamp.read_text() != wanted:
             print(f"Installing {name} into {home}", file=sys.stderr)
             subprocess.run([sys.executable, "-m", "venv", home], check=True)
-            subprocess.run([interpreter, "-m", "pip", "install", "-qq", *REQUIREMENTS[name]], check=True)
+            subprocess.run(
+                [interpreter, "-m", "pip", "install", "-qq", "--no-compile", *REQUIREMENTS[name]], check=True
+            )
             stamp.write_text(wanted)
     return str(interpreter)
 
@@ -40,5 +43,4 @@ def variables(**more: str) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
-        python(argument)
+    list(ThreadPoolExecutor().map(python, sys.argv[1:]))

@@ -10,20 +10,21 @@ from torch.utils.data import DataLoader
 from torchrec_io import Feature, Loader, TFRecordDataset, TFRecordWriter, pad_collate
 
 from ..job import Job
-from .workloads import WORKLOADS, tally, token_columns
+from .workloads import REAL, WORKLOADS, tally, token_columns
 
 
 def dataset(name: str, folder: str) -> Any:
     spec = WORKLOADS[name].spec
     if any(kind == "raw" for kind, _ in spec.values()):
         return TFRecordDataset(folder, {k: Feature("float32", shape, encoding="raw") for k, (_, shape) in spec.items()})
-    return TFRecordDataset(folder, list(spec) if name == "wide" else None)
+    return TFRecordDataset(folder, list(spec) if name == "wide" or name in REAL else None)
 
 
 def read(name: str, folder: str, interface: str = "batches", workers: int = 0) -> Job:
     ds, size = dataset(name, folder), WORKLOADS[name].batch
     make: Any = {
         "batches": lambda: DataLoader(ds.shuffle().batch(size), batch_size=None, num_workers=workers),
+        "persistent": lambda: DataLoader(ds.shuffle().batch(size), None, num_workers=workers, persistent_workers=True),
         "records": lambda: DataLoader(ds.shuffle(), size, collate_fn=pad_collate, num_workers=workers),
         "indexed": lambda: DataLoader(ds.indexed(), size, shuffle=True, collate_fn=pad_collate, num_workers=workers),
         "Loader": lambda: Loader(ds.shuffle().batch(size), num_workers=workers),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,7 @@ def dali(name: str) -> Result:
 def main(name: str) -> None:
     """The default path beside tf.data and DALI."""
     found = {"batches": ours(name), "batches, 2 workers": ours(name, workers=2), "Loader": ours(name, "Loader")}
+    found["2 persistent workers"] = ours(name, "persistent", 2)
     peers = {"tf.data": tf_data(name)}
     if name not in ("speech", "gzip"):
         peers["DALI"] = dali(name)
@@ -57,6 +59,9 @@ def records(name: str) -> None:
 
 
 def other(name: str) -> None:
+    if name in workloads.REAL and not os.environ.get("TORCHREC_IO_TEST_DATA"):
+        print(f"\n{name} is left out, because TORCHREC_IO_TEST_DATA is not set")
+        return
     compare(name, {"batches": ours(name)}, {"tf.data": tf_data(name)})
 
 
@@ -76,6 +81,11 @@ def write() -> None:
     compare("writing tokens", found, {"TensorFlow": measure("tensorflow", f"{HERE}.with_tensorflow:write", **where)})
 
 
+def long_epoch(name: str) -> None:
+    """Starting and stopping workers is a large part of the short epochs in `main`."""
+    compare(name, {"batches": ours(name), "batches, 2 workers": ours(name, workers=2)}, {"tf.data": tf_data(name)})
+
+
 def scale() -> None:
     names = ["tokens", "tokens_x10", "tokens_3gb", "images", "images_x10"]
     compare("more data", {name: ours(name) for name in names}, {}, same_data=False)
@@ -84,7 +94,8 @@ def scale() -> None:
 CASES = {
     **{name: functools.partial(main, name) for name in workloads.MAIN},
     **{f"{name}_records": functools.partial(records, name) for name in workloads.MAIN},
-    **{name: functools.partial(other, name) for name in workloads.OTHER},
+    **{name: functools.partial(other, name) for name in (*workloads.OTHER, *workloads.REAL)},
+    **{name: functools.partial(long_epoch, name) for name in ("raw_x10", "speech_x10")},
     "lengths": lengths,
     "write": write,
     "scale": scale,

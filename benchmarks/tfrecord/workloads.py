@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ class Workload(NamedTuple):
     records: int
     batch: int
     spec: dict[str, tuple[str, tuple[int | None, ...]]]
-    columns: Callable[[Random, int], Any]
+    columns: Callable[[Random, int], Any] | None
     files: int = 8
     compression: str | None = None
 
@@ -92,17 +94,34 @@ OTHER = {
 SCALE = {
     "tokens_x10": MAIN["tokens"]._replace(records=4_096_000, files=80),
     "tokens_3gb": MAIN["tokens"]._replace(records=8_000_000, files=16),
+    "raw_x10": MAIN["raw"]._replace(records=320_000, files=80),
+    "speech_x10": MAIN["speech"]._replace(records=32_000, files=80),
     "images_x10": MAIN["images"]._replace(records=32_000, files=80),
 }
-WORKLOADS = {**MAIN, **OTHER, **SCALE}
+_BERT = {name: ("int64", (128,)) for name in ("input_ids", "input_mask", "segment_ids")}
+_WMT = {name: ("int64", (None,)) for name in ("inputs", "targets")}
+_BOXES = {f"image/object/bbox/{edge}": ("float32", (None,)) for edge in ("xmin", "xmax", "ymin", "ymax")}
+_DETECTION = {"image/encoded": ("bytes", ()), **_BOXES}
+REAL = {
+    "tokens_bert_pretraining": Workload(100_000, 256, _BERT, None),
+    "tokens_wmt_t2t": Workload(400_000, 256, _WMT, None),
+    "detection_raccoon": Workload(3_200, 64, _DETECTION, None),
+    "tfds_c4_text": Workload(100_000, 256, {"text": ("bytes", ())}, None),
+}
+"""Public files from the folder that TORCHREC_IO_TEST_DATA names, repeated up to that many records."""
+WORKLOADS = {**MAIN, **OTHER, **REAL, **SCALE}
 
 
 def write(name: str, folder: Path) -> None:
-    from torchrec_io import TFRecordWriter
+    from torchrec_io import TFRecordDataset, TFRecordWriter
 
     workload, rng = WORKLOADS[name], np.random.default_rng(0)
     with TFRecordWriter(folder / "data", workload.files, workload.compression) as writer:
-        step = min(workload.records, 200_000, 100 * workload.batch if workload.batch <= 64 else 200_000)
+        if workload.columns is None:
+            real = TFRecordDataset(Path(os.environ["TORCHREC_IO_TEST_DATA"], "tfrecord", name), raw=True)
+            writer.write_batch(itertools.islice(itertools.cycle(r["record"] for r in real), workload.records))
+            return
+        step = min(workload.records, 100 * workload.batch if workload.batch <= 256 else 200_000)
         for start in range(0, workload.records, step):
             writer.write_batch(workload.columns(rng, min(step, workload.records - start)))
 

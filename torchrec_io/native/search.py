@@ -11,6 +11,6 @@ def find_cell(bounds: I64, value: int) -> int:
     cell, span = 0, len(bounds) - 1
     while span > 1:
         half = span >> 1
-        cell += half * (bounds[cell + half] <= value)
+        cell += half & (bounds[cell + half] - value - 1) >> 63  # A branch here would be mispredicted half the time.
         span -= half
     return cell

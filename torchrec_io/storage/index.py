@@ -19,7 +19,7 @@ from ..columns import offsets_of, owner
 from ..cores import usable_cores
 from ..errors import Place
 from ..lazy import lazy
-from ..native.jit import I64, I64Out, gil_kernel
+from ..native.jit import I64, I64Out, kernel
 from ..native.search import find_cell
 from ..progress import progress_bar
 from . import cache, saved
@@ -220,7 +220,7 @@ def _has_own_entry(file: DataFile) -> bool:
     return file.is_remote or file.size >= _OWN_ENTRY
 
 
-@gil_kernel
+@kernel
 def _look_up(firsts: I64, offsets: I64, ids: I64, files: I64Out, starts: I64Out, sizes: I64Out) -> bool:
     for i in range(len(ids)):
         if not 0 <= ids[i] < firsts[-1]:
