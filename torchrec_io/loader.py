@@ -130,7 +130,7 @@ class Loader:
             return
         # Lightning takes `len` items and never asks for another, so the end may not have been seen.
         plan, share = self.dataset._pipeline.plan, self.dataset._share()
-        if self._current.finished or (position.taken and plan.is_at_end(position, share)):
+        if self._current.finished or (position.taken > 1 and plan.is_at_end(position, share)):
             self._next = Position(start.epoch + 1)
         elif position.taken > 1:
             # Other ranks may not have made this pass, so only the order within our own share moves on.

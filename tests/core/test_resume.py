@@ -229,3 +229,8 @@ VERSION_1 = {
     },
 }
 VERSION_1_REST = [[1, 6, 14], [19, 7, 5], [0, 21]]
+
+
+def test_a_peek_at_the_only_batch_does_not_move_the_epoch_on(ds):
+    loader = rio.Loader(ds.shuffle().batch(50).shard(0, 2))
+    assert steps_of([next(iter(loader))]) == steps_of(loader) != steps_of(loader)
