@@ -36,9 +36,11 @@ def main(target: str, arguments: dict[str, Any]) -> None:
     for _ in job.run():
         result.setdefault("first_item", time.perf_counter() - began)
     result["first_pass"] = time.perf_counter() - began
+    began = time.perf_counter()
     tallies = [job.tally(item) for item in job.run()]
+    tallied, is_slow = time.perf_counter() - began, result["first_pass"] > 3 * SECONDS
     result["records"], result["checksum"] = int(sum(t[0] for t in tallies)), float(sum(t[1] for t in tallies))
-    times: list[float] = []
+    times = [min(tallied, result["first_pass"])] if is_slow and tallied > 3 * SECONDS else []  # Two passes will do.
     while len(times) < PASSES and sum(times) < SECONDS:
         job.tidy()
         began = time.perf_counter()

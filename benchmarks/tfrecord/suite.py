@@ -25,7 +25,9 @@ def ours(name: str, interface: str = "batches", workers: int = 0) -> Result:
 
 
 def tf_data(name: str) -> Result:
-    setups = [{}, {"readers": 2}, {"buffer_size": 4 << 20}]
+    # Parallel readers win only with large records; with small ones they are several times slower.
+    is_large = sum(path.stat().st_size for path in folder_of(name).iterdir()) > 5000 * workloads.WORKLOADS[name].records
+    setups = [{}, {"buffer_size": 4 << 20}, *[{"readers": 2}] * (is_large or name == "many_files")]
     target = f"{HERE}.with_tensorflow:read"
     return best(*(measure("tensorflow", target, name=name, folder=folder_of(name), **setup) for setup in setups))
 

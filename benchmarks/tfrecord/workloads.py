@@ -75,7 +75,7 @@ _IMAGES = {"image": ("bytes", ()), "label": ("int64", ())}
 
 MAIN = {
     "tokens": Workload(409_600, 256, _TOKENS, token_columns),
-    "clicks": Workload(409_600, 4096, _CLICKS, _clicks),
+    "clicks": Workload(204_800, 4096, _CLICKS, _clicks),
     "raw": Workload(32_000, 256, _RAW, _raw),
     "speech": Workload(3_200, 32, {"values": ("float32", (None, 80))}, _speech),
     "images": Workload(3_200, 64, _IMAGES, _images(110_000)),
@@ -85,7 +85,7 @@ OTHER = {
     "small": Workload(2_000, 32, _TOKENS, token_columns, files=1),
     "wide": Workload(30_000, 1024, {f"feature_{i:03}": ("int64", ()) for i in range(0, 500, 100)}, _wide),
     "reordered": Workload(100_000, 4096, _CLICKS, _reordered),
-    "tiny": Workload(2_000_000, 4096, {"x": ("int64", ())}, lambda rng, n: {"x": rng.integers(0, 1 << 40, n)}),
+    "tiny": Workload(1_000_000, 4096, {"x": ("int64", ())}, lambda rng, n: {"x": rng.integers(0, 1 << 40, n)}),
     "huge": Workload(16, 2, _IMAGES, _images(50_000_000)),
     "negative": Workload(100_000, 256, _TOKENS, _negative),
     "strings": Workload(200_000, 256, {"words": ("bytes", (None,))}, _strings),

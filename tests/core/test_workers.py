@@ -93,6 +93,7 @@ def test_an_error_keeps_its_type_and_message_and_the_worker_survives(ds, tmp_pat
     for _ in range(2):
         with pytest.raises(rio.CorruptRecordError, match=r"part-001.tfrecord, record 0, byte offset 0: .*CRC"):
             list(loader)
+    loader._iterator._shutdown_workers()  # Left to the garbage collector, torch waits five seconds for each.
 
 
 def test_large_and_odd_batches_arrive_whole_and_use_no_dev_shm(ds):
