@@ -35,7 +35,9 @@ def permute_blocks(positions: np.ndarray, count: int, block: int, key: int) -> n
         return permute(positions, count, key)
     whole = count // block
     blocks, within = np.divmod(positions, block)
-    moved = permute_within(blocks, np.array([0, whole, whole + 1], np.int64), key)
+    bounds = np.array([0, whole, whole + 1], np.int64)
+    few = whole < len(positions)
+    moved = permute_within(np.arange(whole + 1), bounds, key)[blocks] if few else permute_within(blocks, bounds, key)
     return (moved * block + within + key % count) % count
 
 
