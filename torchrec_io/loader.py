@@ -163,7 +163,7 @@ class Loader:
 
         parcels: Any = iter(workers)
         try:
-            yield from map_ahead(received, parcels, lambda: (1 if transfer else 0, 2))
+            yield from map_ahead(received, parcels, lambda: (1 if transfer else 0, 2, False))
         finally:  # A notebook keeps an interrupt's traceback, and with it the iterator, so it would not be collected.
             parcels._shutdown_workers()
 

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from .jit import U8, U8Out, helper
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from .jit import U8, U8Out, cpu_has, helper
 from .memory import (
     count_ones,
     drop_lowest_one,
@@ -10,6 +16,7 @@ from .memory import (
     leading_zeros,
     load8,
     load64,
+    primitive,
     shift_right,
     store8,
     store64,
@@ -20,9 +27,21 @@ FIELD_1, FIELD_2, FIELD_3, FIELD_4 = 0x0A, 0x12, 0x1A, 0x22
 """The tags of length-delimited fields."""
 
 
+@primitive(types.int64, 2)
+def _extract_bits(context: Any, builder: Any, word: Any, mask: Any) -> Any:
+    kind = ir.FunctionType(word.type, [word.type, word.type])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.bmi.pext.64"), [word, mask])
+
+
+# Early Ryzens have the instruction too, but take hundreds of cycles for it. They have SSE4a but not VAES.
+_HAS_FAST_EXTRACT = cpu_has("bmi2") and (cpu_has("vaes") or not cpu_has("sse4a"))
+
+
 @helper
 def _squeeze(word: int) -> int:
     """Join the low seven bits of each byte."""
+    if _HAS_FAST_EXTRACT:
+        return _extract_bits(word, 0x7F7F7F7F7F7F7F7F)
     word = (word & 0x007F007F007F007F) | (word & 0x7F007F007F007F00) >> 1
     word = (word & 0x00003FFF00003FFF) | (word & 0x3FFF00003FFF0000) >> 2
     return (word & 0x000000000FFFFFFF) | (word & 0x0FFFFFFF00000000) >> 4

@@ -8,7 +8,7 @@ import os
 from ..cores import usable_cores
 from ..plan.order import Order
 
-_TASK_SECONDS = 0.00125  # Long enough to make the cost of handing over a task small, short enough to stay in cache.
+_TASK_SECONDS = 0.001  # Long enough to make the cost of handing over a task small, short enough to stay in cache.
 _TASK_BYTES = 8 << 20
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
@@ -40,13 +40,15 @@ class Pacer:
         self._task_bytes = records * self._record_size
         self._step_seconds, self._timed = min(self._step_seconds, seconds / steps), self._timed + 1
 
-    def room(self) -> tuple[int, int]:
-        """The threads to use, and how many tasks to have under way. With 0 threads, the caller reads."""
-        threads = self._chosen
+    def room(self) -> tuple[int, int, bool]:
+        """The threads to use, how many tasks to have under way, and whether the caller helps with them."""
+        threads, helps = self._chosen, False
         if threads is None:
             wanted = self._step_seconds / _SECONDS_PER_THREAD if self._timed > 8 else 0  # The first tasks warm up.
             threads = min(self._cores, max(_FEWEST_THREADS, min(round(wanted), _MOST_THREADS)))
-        return threads, int(max(min(threads, 2), min(threads + 2, _AHEAD_BYTES / self._task_bytes)))
+            # With a thread on every core, the caller would push one aside for each batch that it takes.
+            helps = threads == self._cores > 1
+        return threads - helps, int(max(min(threads, 2), min(threads + 2, _AHEAD_BYTES / self._task_bytes))), helps
 
 
 def _chosen_threads(has_maps: bool, workers: int) -> int | None:

@@ -7,7 +7,7 @@ import collections
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,11 +17,12 @@ _NAME = "torchrec_io-read"
 
 
 def map_ahead(
-    fn: Callable[[T], R], tasks: Iterable[T], room: Callable[[], tuple[int, int]]
+    fn: Callable[[T], R], tasks: Iterable[T], room: Callable[[], tuple[int, int, bool]]
 ) -> Generator[R, None, None]:
     """`map`, with results made before they are asked for. Closing the generator ends its threads.
 
-    `room` gives the number of threads, which may grow, and of tasks to have under way.
+    `room` gives the number of threads, which may grow, and of tasks to have under way, and whether the caller runs
+    tasks too when it would otherwise wait.
     """
     if not room()[0]:
         yield from (fn(task) for task in tasks)
@@ -48,6 +49,15 @@ def map_ahead(
                 thread.join()
 
     def next_result() -> R:
+        while helps and pending[0].empty():
+            try:
+                task, outbox = inbox.get_nowait()
+            except Empty:
+                break
+            try:
+                outbox.put((fn(task), None))
+            except Exception as failure:
+                outbox.put((None, failure))
         result, error = pending.popleft().get()
         if error:
             raise error
@@ -56,7 +66,7 @@ def map_ahead(
     atexit.register(close)  # No thread may be inside torch or a kernel while the interpreter shuts down.
     try:
         for task in tasks:
-            threads, ahead = room()
+            threads, ahead, helps = room()
             if len(pool) < threads:
                 pool.append(threading.Thread(target=serve, name=_NAME, daemon=True))
                 pool[-1].start()
