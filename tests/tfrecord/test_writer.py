@@ -127,6 +127,7 @@ def test_files_appear_only_when_complete_and_are_not_overwritten(tmp_path):
         1.5,
         [[1], [1.5]],
         [1, None],
+        [1, 0.5],
         np.ones((1, 1), int),
     ],
 )

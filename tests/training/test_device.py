@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from support import all_ids, numbered, plain
 from torch.utils.data import DataLoader
 
 import torchrec_io as rio
+from torchrec_io.runtime.device import Transfer
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -53,3 +55,19 @@ def test_stock_pinning(ds, workers):
     batches = list(DataLoader(ds, batch_size=None, num_workers=workers, pin_memory=True))
     assert all(tensor.is_pinned() for batch in batches for tensor in batch.values())
     assert sorted(all_ids(batches)) == list(range(5000))
+
+
+def test_the_joined_copy_with_cuda_stood_in_for(ds, monkeypatch):
+    """Runs what a GPU would, short of its streams, so that a machine without one checks the rest."""
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *size, pin_memory=False, **options: empty(*size, **options))
+    monkeypatch.setattr(torch.Tensor, "record_stream", mock.Mock())
+    monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+    transfer = Transfer(torch.device("cpu"), ["x_length"])
+    transfer._stream = mock.Mock()
+    odd = {"none": empty(0, 2), "one": torch.tensor(1.5), "flags": torch.tensor([True]), "turned": torch.eye(2, 3).T}
+    items = [{**batch, "odd": (odd, "text")} for batch in itertools.islice(ds, 3)]
+    moved = [transfer.complete(item) for item in transfer.begin(items)]
+    assert plain(moved) == plain(items)
+    assert moved[0]["x_length"] is items[0]["x_length"]
+    assert moved[0]["id"].untyped_storage().nbytes() == items[0]["id"].nbytes

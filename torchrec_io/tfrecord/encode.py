@@ -5,6 +5,7 @@ Each value is first reduced to a kind and some bytes. A kernel then lays out man
 
 from __future__ import annotations
 
+import struct
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from ..native.wire import FIELD_1, FIELD_2, FIELD_3, field_size, varint_size, wr
 _ABSENT, _NO_KIND, _BYTES, _FLOATS, _INTEGERS, _FIELDS = range(-1, 5)
 _TEXT = (bytes, str, bytearray, memoryview)
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_pack_integer = struct.Struct("<q").pack
+_new: Any = tuple.__new__  # A named tuple's own constructor would be a fifth of the time that `write` takes.
 
 
 class Value(NamedTuple):
@@ -43,7 +46,15 @@ def reduce(value: Any) -> Value | Steps:
     """Raises `ValueError` with the cause if the value cannot be stored."""
     kind = type(value)
     if kind is np.ndarray:
+        if value.dtype is _INT64 and value.ndim == 1:
+            return _new(Value, (_INTEGERS, value.tobytes(), "int64"))
         return _array(value)
+    if kind is int or kind is np.int64 or (kind is list and value and type(value[0]) is int):
+        try:
+            data = struct.pack(f"<{len(value)}q", *value) if kind is list else _pack_integer(value)
+            return _new(Value, (_INTEGERS, data, "int64"))
+        except struct.error:  # Something is no int64; what follows deals with that.
+            pass
     if isinstance(value, _TEXT):
         return Value(_BYTES, _as_text(value), "bytes")
     if isinstance(value, np.generic):
@@ -96,8 +107,6 @@ def _list_form(dtype: np.dtype, ndim: int) -> tuple[int, np.dtype] | None:
 
 
 def _array(array: np.ndarray) -> Value | Steps:
-    if array.dtype is _INT64 and array.ndim <= 1:
-        return Value(_INTEGERS, array.tobytes(), "int64")
     if array.dtype.kind in "OSUT":
         return reduce(array.tolist())
     if form := _list_form(array.dtype, array.ndim):
@@ -179,12 +188,14 @@ def encode_columns(columns: Mapping[str, tuple[Any, np.ndarray, np.ndarray]]) ->
     return _encode(list(columns), entries.reshape(-1), np.arange(count + 1) * len(columns), data)
 
 
-def encode_rows(names: Sequence[str], keys: list[int], values: list[Value], bounds: list[int]) -> Blobs:
-    """The payloads of records, each the values between two `bounds`; `keys` gives each value's name."""
-    forms, parts, _ = zip(*values) if values else ((), (), ())
+def encode_rows(names: list[str], fields: list[Any], bounds: list[int]) -> Blobs:
+    """The payloads of records, each the names between two `bounds`; `fields` has the items of each name's `Value`."""
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    keys, forms = np.fromiter(map(numbers.get, names), np.int64), np.fromiter(fields[::3], np.int64)
+    parts = fields[1::3]
     offsets = offsets_of(np.fromiter(map(len, parts), np.int64, len(parts)))
     entries = np.column_stack([keys, forms, offsets[:-1], offsets[1:]]).astype(np.int64)
-    return _encode(names, entries.reshape(-1), np.array(bounds, np.int64), with_slack(*parts))
+    return _encode(list(numbers), entries.reshape(-1), np.array(bounds, np.int64), with_slack(*parts))
 
 
 def encode_sequence_example(record: Mapping[str, Value | Steps]) -> bytes:

@@ -64,11 +64,10 @@ class TFRecordWriter:
         )
         self.num_records = 0
         self._flushed = self._buffered = 0
-        self._keys: dict[str, int] = {}
         self._types: dict[str, str] = {}
         self._payloads: list[bytes] = []
-        self._row_keys: list[int] = []
-        self._row_values: list[Value] = []
+        self._names: list[str] = []
+        self._fields: list[Any] = []  # Flat, because many small tuples would keep the garbage collector busy.
         self._row_bounds = [0]
 
     def __enter__(self) -> TFRecordWriter:
@@ -183,11 +182,11 @@ class TFRecordWriter:
         else:
             if self._payloads:
                 self._flush()
-            for name, value in record.items():
-                self._row_keys.append(self._keys.setdefault(name, len(self._keys)))
+            for value in record.values():
+                self._fields += value
                 self._buffered += len(value.data) + _VALUE_OVERHEAD
-            self._row_values += record.values()
-            self._row_bounds.append(len(self._row_values))
+            self._names += record
+            self._row_bounds.append(len(self._names))
         self.num_records += 1
         if self._buffered > _BUFFER_BYTES:
             self._flush()
@@ -196,9 +195,9 @@ class TFRecordWriter:
         if self._payloads:
             self._emit(Blobs.of(self._payloads))
         elif len(self._row_bounds) > 1:
-            self._emit(encode.encode_rows(list(self._keys), self._row_keys, self._row_values, self._row_bounds))
-        self._payloads, self._row_keys, self._row_values, self._row_bounds = [], [], [], [0]
-        self._keys, self._buffered = {}, 0
+            self._emit(encode.encode_rows(self._names, self._fields, self._row_bounds))
+        self._payloads, self._names, self._fields, self._row_bounds = [], [], [], [0]
+        self._buffered = 0
 
     def _emit(self, payloads: Blobs) -> None:
         shards = len(self.paths)
