@@ -108,7 +108,7 @@ def gpu() -> None:
         return
     print(f"\nSteps a second on {torch.cuda.get_device_name()}")
     ds = ours.dataset("tokens", str(folder_of("tokens"))).slice(0, 100_000).shuffle().batch(256, multiple_of=64)
-    for width, layers in ((64, 1), (128, 2), (256, 2)):
+    for width, layers in ((64, 1), (128, 2), (256, 4)):
         blocks = [m for _ in range(layers) for m in (torch.nn.Linear(width, width), torch.nn.GELU())]
         model = torch.nn.Sequential(torch.nn.Embedding(32000, width), *blocks, torch.nn.Linear(width, 10)).cuda()
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
