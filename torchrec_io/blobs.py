@@ -23,7 +23,7 @@ _NONE = np.empty(0, np.int64)
 
 @dataclass(slots=True)
 class Blobs:
-    """Value i is `buffer[starts[i]:stops[i]]`. The buffer may be reused, so copy values out before the next read."""
+    """Value i is `buffer[starts[i]:stops[i]]`. They keep the whole buffer alive, so columns get copies."""
 
     buffer: np.ndarray
     starts: np.ndarray

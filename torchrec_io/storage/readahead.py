@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 from numba import types
 
+from .. import columns
 from ..native.jit import I64, U8Out, kernel
 from ..native.memory import address, address_of, c_function, store64
 from .parallel import Background
@@ -57,8 +58,7 @@ class ReadAhead:
         files, starts, sizes = ranges(ids)
         firsts = starts >> _PIECE_BITS
         counts = ((starts + sizes) >> _PIECE_BITS) - firsts + 1
-        pieces = np.repeat((files << _FILE_SHIFT) + firsts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
-        pieces = np.sort(pieces)
+        pieces = np.sort(columns.ranges((files << _FILE_SHIFT) + firsts, counts)[0])
         pieces = pieces[np.diff(pieces, prepend=-1) > 0]
         new, self._asked = pieces[~np.isin(pieces, self._asked, assume_unique=True)], pieces
         for at in range(0, len(new), _PIECES_AT_ONCE):
