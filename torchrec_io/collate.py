@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 from .columns import WHOLE, Column, Columns, objects, offsets_of, side_name
 from .errors import RowError, SchemaError, nearest
 from .features import Feature
-from .padding import Padded, Padding, pad, pad_arrays
+from .padding import Padded, Padding, pad, pad_arrays, pad_each
 from .runtime.transport import for_sending
 
 __all__ = ["PadCollate", "pad_collate"]
@@ -51,24 +53,31 @@ class PadCollate:
         except RowError as error:
             raise SchemaError(f"row {error.row} of the batch {error.cause}", feature=error.feature) from None
 
-    def columns(self, columns: Columns, features: Mapping[str, Feature]) -> Any:
-        """The batch of some columns. Raises `RowError`."""
+    def batches(self, columns: Columns, features: Mapping[str, Feature], edges: np.ndarray) -> list[Any]:
+        """The batches that `edges` cut some columns into. Raises `RowError`."""
+        spans = list(itertools.pairwise(edges.tolist()))
         if WHOLE in columns:
-            return self._collate(columns[WHOLE].rows(), {})
+            return _each(columns[WHOLE].rows(), spans, lambda rows: self._collate(rows, {}))
         self._check_names(columns)
-        batch: dict[str, Any] = {}
+        batches: list[dict[str, Any]] = [{} for _ in spans]
+
+        def add_slices(key: str, values: np.ndarray) -> None:
+            for batch, (first, stop) in zip(batches, spans):
+                batch[key] = torch.from_numpy(values[first:stop])
+
         for name, column in columns.items():
-            if column.loose:
-                _add(batch, name, self._values(column.rows(), name, None), columns)
-                continue
-            feature = features[name]
-            if feature.is_fixed and not feature.is_text and feature.dtype != "bfloat16":
-                batch[name] = torch.from_numpy(column.values)
+            feature, padded = None if column.loose else features[name], []
+            if not feature:
+                padded = _each(column.rows(), spans, functools.partial(self._values, name=name, feature=None))
+            elif feature.is_fixed and not feature.is_text and feature.dtype != "bfloat16":
+                add_slices(name, column.values)
             else:
-                _add(batch, name, self._column(column, name, feature), columns)
+                padded = self._column(column, edges, name, feature)
+            for batch, own in zip(batches, padded):
+                _add(batch, name, own, columns)
             if column.present is not None:
-                batch[side_name(name, "present", columns)] = torch.from_numpy(column.present)
-        return batch
+                add_slices(side_name(name, "present", columns), column.present)
+        return batches
 
     def _check_names(self, known: Mapping[str, Any]) -> None:
         for name in self._named:
@@ -162,21 +171,34 @@ class PadCollate:
             # An empty list has no type, so it must not turn the other rows into floats.
             values = np.concatenate([array for array in arrays if len(array)] or arrays[:1])
             column = Column(values, (*offsets, offsets_of([len(array) for array in arrays])))
-        return self._column(column, name, feature)
+        return self._column(column, np.array([0, len(column)]), name, feature)[0]
 
-    def _column(self, column: Column, name: str, feature: Feature | None) -> Padded:
+    def _column(self, column: Column, edges: np.ndarray, name: str, feature: Feature | None) -> list[Padded]:
+        spans = itertools.pairwise(edges.tolist())
         if column.offsets:
-            padded = pad(column, name, self.padding)
+            batches = pad_each(column, edges, name, self.padding)
         elif feature and feature.is_irregular:
             axis = 0 if isinstance(feature.shape, str) else feature.shape.index(None)
-            padded = pad_arrays(column.rows(), axis, name, self.padding)
+            batches = _each(column.rows(), spans, lambda rows: pad_arrays(rows, axis, name, self.padding))
         else:
-            padded = {"": column.values}
-        if feature and feature.length and not self.padding.truncate:
-            padded.pop("length", None)
-        if feature and feature.dtype == "bfloat16":
-            padded[""] = _tensor(padded[""]).bfloat16()
-        return padded
+            batches = [{"": column.values[first:stop]} for first, stop in spans]
+        for padded in batches:
+            if feature and feature.length and not self.padding.truncate:
+                padded.pop("length", None)
+            if feature and feature.dtype == "bfloat16":
+                padded[""] = _tensor(padded[""]).bfloat16()
+        return batches
+
+
+def _each(rows: list[Any], spans: Iterable[tuple[int, int]], make: Callable[[list[Any]], Any]) -> list[Any]:
+    """`make` for the rows of each span. A `RowError` is given its row among them all."""
+    made = []
+    for first, stop in spans:
+        try:
+            made.append(make(rows[first:stop]))
+        except RowError as error:
+            raise RowError(first + error.row, error.cause, error.feature, error.kind) from None
+    return made
 
 
 def _category(value: Any) -> str | None:

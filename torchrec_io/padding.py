@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -11,8 +13,8 @@ import numpy as np
 from .columns import Column, offsets_of, ranges
 from .errors import RowError
 from .features import cast
-from .native.jit import I64, U8, I64Out, U8Out, gil_kernel, kernel
-from .native.memory import as_bytes, clear, copy
+from .native.jit import I64, U8, I64Out, gil_kernel, kernel
+from .native.memory import address_of, as_bytes, bytes_at, clear, copy
 
 Padded: TypeAlias = dict[str, Any]
 """The array under "", and what goes beside it under its suffix."""
@@ -67,35 +69,58 @@ class Padding:
 
 def pad(column: Column, name: str, options: Padding) -> Padded:
     """Pad a column that has offsets. Raises `RowError` for a row over `pad_to`."""
-    lengths = np.empty(len(column), np.int64)
-    longest, limit = _lengths(column.offsets[0], lengths), options.limit_for(name)
-    if limit is not None and longest > limit:
+    return pad_each(column, np.array([0, len(column)]), name, options)[0]
+
+
+def pad_each(column: Column, edges: np.ndarray, name: str, options: Padding) -> list[Padded]:
+    """`pad` for each batch that `edges` cut the column into. One call copies them all, to spare the GIL."""
+    lengths, longest = np.empty(len(column), np.int64), np.empty(len(edges) - 1, np.int64)
+    most, limit = _lengths(column.offsets[0], edges, lengths, longest), options.limit_for(name)
+    if limit is not None and most > limit:
         if not options.truncate:
-            cause = f"has length {longest}, but pad_to is {limit}; raise it, filter by length or pass truncate=True"
+            cause = f"has length {most}, but pad_to is {limit}; raise it, filter by length or pass truncate=True"
             raise RowError(lengths.argmax(), cause, name)
         lengths = lengths.clip(max=limit)
         kept, offsets = ranges(column.offsets[0][:-1], lengths)
         inner = Column(column.values, column.offsets[1:]).take(kept)
         column = Column(inner.values, (offsets, *inner.offsets))
+    spans = list(itertools.pairwise(edges.tolist()))
     if column.values.dtype == object:
-        return {"": column.rows(), "length": lengths}
+        rows = column.rows()
+        return [{"": rows[a:b], "length": lengths[a:b]} for a, b in spans]
     if options.layout == "jagged":
-        levels = {"step_" * depth + "offsets": level for depth, level in enumerate(column.offsets)}
-        return {"": column.values, "length": lengths, **levels}
+        return [_jagged(column.slice(a, b), lengths[a:b]) for a, b in spans]
 
-    width, left, fill = options.width(name, longest), options.side == "left", _fill(options, name, column.values.dtype)
-    steps, beside = column.values, {}
+    widths, left = [options.width(name, n) for n in longest.tolist()], options.side == "left"
     if len(column.offsets) > 1:
-        inner_padding = Padding(pad_value=options.value_for(name))
-        step = pad(Column(column.values, column.offsets[1:]), name, inner_padding)
-        steps = step[""]
-        beside["step_length"] = _place(step["length"], column.offsets[0], width, left, None)
-        shapes = step.get("shape", np.column_stack([step["length"], np.tile(steps.shape[2:], (len(steps), 1))]))
-        widest = _place(shapes.astype(np.int64), column.offsets[0], width, left, None).max(axis=1, initial=0)
-        beside["shape"] = np.column_stack([lengths, widest])
-    if options.masks:
-        beside["mask"] = (np.arange(width)[::-1] if left else np.arange(width)) < lengths[:, None]
-    return {"": _place(steps, column.offsets[0], width, left, fill), "length": lengths, **beside}
+        padded = [_steps(column.slice(a, b), lengths[a:b], n, name, options) for (a, b), n in zip(spans, widths)]
+    else:
+        arrays = _place(
+            column.values, column.offsets[0], spans, widths, left, _fill(options, name, column.values.dtype)
+        )
+        padded = [{"": array, "length": lengths[a:b]} for array, (a, b) in zip(arrays, spans)]
+    for batch, width in zip(padded, widths if options.masks else ()):
+        batch["mask"] = (np.arange(width)[::-1] if left else np.arange(width)) < batch["length"][:, None]
+    return padded
+
+
+def _jagged(column: Column, lengths: np.ndarray) -> Padded:
+    levels = {"step_" * depth + "offsets": level for depth, level in enumerate(column.offsets)}
+    return {"": column.values, "length": lengths, **levels}
+
+
+def _steps(column: Column, lengths: np.ndarray, width: int, name: str, options: Padding) -> Padded:
+    """Pad one batch whose steps vary too."""
+
+    def place(values: np.ndarray, fill: np.ndarray | None = None) -> np.ndarray:
+        return _place(values, column.offsets[0], [(0, len(column))], [width], options.side == "left", fill)[0]
+
+    step = pad(Column(column.values, column.offsets[1:]), name, Padding(pad_value=options.value_for(name)))
+    steps = step[""]
+    shapes = step.get("shape", np.column_stack([step["length"], np.tile(steps.shape[2:], (len(steps), 1))]))
+    shape = np.column_stack([lengths, place(shapes.astype(np.int64)).max(axis=1, initial=0)])
+    padded = place(steps, _fill(options, name, steps.dtype))
+    return {"": padded, "length": lengths, "step_length": place(step["length"]), "shape": shape}
 
 
 def pad_arrays(arrays: list[np.ndarray], axis: int, name: str, options: Padding) -> Padded:
@@ -139,30 +164,38 @@ def _filled(shape: tuple[int, ...], dtype: np.dtype, fill: Any) -> np.ndarray:
     return out
 
 
-def _place(values: np.ndarray, offsets: np.ndarray, width: int, left: bool, fill: Any) -> Any:
-    shape = (len(offsets) - 1, width, *values.shape[1:])
-    out = np.empty(shape, values.dtype) if fill is None else _filled(shape, values.dtype, fill)
-    if out.size:
-        _copy_rows(
-            as_bytes(values), offsets, out.nbytes // (shape[0] * width), width, left, fill is None, as_bytes(out)
-        )
-    return out
+def _place(
+    values: np.ndarray, offsets: np.ndarray, spans: list[tuple[int, int]], widths: list[int], left: bool, fill: Any
+) -> list[np.ndarray]:
+    inner, arrays, targets = values.shape[1:], [], list[int]()
+    for (first, stop), width in zip(spans, widths):
+        shape = (stop - first, width, *inner)
+        arrays.append(np.empty(shape, values.dtype) if fill is None else _filled(shape, values.dtype, fill))
+        targets += first, stop, width, address_of(arrays[-1])
+    _copy_rows(as_bytes(values), offsets, np.array(targets), values.itemsize * math.prod(inner), left, fill is None)
+    return arrays
 
 
 @gil_kernel
-def _lengths(offsets: I64, lengths: I64Out) -> int:
-    longest = 0
-    for row in range(len(lengths)):
-        lengths[row] = offsets[row + 1] - offsets[row]
-        longest = max(longest, lengths[row])
-    return longest
+def _lengths(offsets: I64, edges: I64, lengths: I64Out, longest: I64Out) -> int:
+    most = 0
+    for batch in range(len(longest)):
+        longest[batch] = 0
+        for row in range(edges[batch], edges[batch + 1]):
+            lengths[row] = offsets[row + 1] - offsets[row]
+            longest[batch] = max(longest[batch], lengths[row])
+        most = max(most, longest[batch])
+    return most
 
 
 @kernel
-def _copy_rows(values: U8, offsets: I64, step: int, width: int, left: bool, zero: bool, out: U8Out) -> None:
-    for row in range(len(offsets) - 1):
-        size = (offsets[row + 1] - offsets[row]) * step
-        start, spare = row * width * step, width * step - size
-        copy(out, start + spare * left, values, offsets[row] * step, size)
-        if zero:
-            clear(out, start if left else start + size, spare)
+def _copy_rows(values: U8, offsets: I64, targets: I64, step: int, left: bool, zero: bool) -> None:
+    """`targets` has the first row, the stop, the width and the address of each batch."""
+    for i in range(0, len(targets), 4):
+        first, stop, room = targets[i], targets[i + 1], targets[i + 2] * step
+        out = bytes_at(targets[i + 3], (stop - first) * room)
+        for row in range(first, stop):
+            start, size = (row - first) * room, (offsets[row + 1] - offsets[row]) * step
+            copy(out, start + (room - size) * left, values, offsets[row] * step, size)
+            if zero:
+                clear(out, start if left else start + size, room - size)

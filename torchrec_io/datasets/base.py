@@ -15,7 +15,6 @@ from ..arguments import whole_number
 from ..collate import PadCollate
 from ..columns import to_records
 from ..features import Feature, Schema, as_names
-from ..native.jit import load_cached
 from ..plan.buckets import TokenBudget
 from ..plan.order import DEFAULT_WINDOW
 from ..plan.packing import Packing
@@ -47,7 +46,6 @@ class Dataset(IterableDataset[Any]):
 
     def __init__(self, source: Source | Pipeline, epoch: int = 0) -> None:
         self._pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
-        load_cached()
         self._passes = Passes(epoch)
         self._progress = Progress()
         self._recorded_rank: tuple[int, int] | None = None

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from .jit import U8, cpu_has, helper
-from .memory import address, load8, load64, prefetch, primitive, shift_right
+from .memory import address, call_llvm, load8, load64, prefetch, primitive, shift_right
 
 _LANE = 256  # The instruction takes three cycles but starts every cycle, so four lanes of this size run side by side.
 
@@ -34,8 +33,8 @@ def _instruction(name: str, state_bits: int, data_bits: int) -> Any:
 
     @primitive(types.int64, 2)
     def step(context: Any, builder: Any, crc: Any, value: Any) -> Any:
-        function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(state, [state, data]), name)
-        return builder.zext(builder.call(function, [builder.trunc(crc, state), builder.trunc(value, data)]), crc.type)
+        result = call_llvm(builder, name, state, builder.trunc(crc, state), builder.trunc(value, data))
+        return builder.zext(result, crc.type)
 
     return step
 
@@ -53,9 +52,9 @@ def _word_by_table(crc: int, word: int) -> int:
 
 
 if cpu_has("crc32"):
-    _byte, _word = _instruction("llvm.x86.sse42.crc32.32.8", 32, 8), _instruction("llvm.x86.sse42.crc32.64.64", 64, 64)
+    _byte, _word = _instruction("x86.sse42.crc32.32.8", 32, 8), _instruction("x86.sse42.crc32.64.64", 64, 64)
 elif cpu_has("crc"):
-    _byte, _word = _instruction("llvm.aarch64.crc32cb", 32, 32), _instruction("llvm.aarch64.crc32cx", 32, 64)
+    _byte, _word = _instruction("aarch64.crc32cb", 32, 32), _instruction("aarch64.crc32cx", 32, 64)
 else:
     _byte, _word = _byte_by_table, _word_by_table
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 
 from .jit import U8, helper
-from .memory import _BYTE, _INT, _WORD, _pointer, primitive, trailing_zeros
+from .memory import BYTE, INT, WORD, pointer, primitive, trailing_zeros
 
 _WIDTH = 32
 
@@ -16,11 +16,11 @@ _WIDTH = 32
 @primitive(types.int64, 3)
 def _equal_bits(context: Any, builder: Any, array: Any, at: Any, byte: Any) -> Any:
     """A word whose bit i says whether byte `at + i` is `byte`."""
-    vector = ir.VectorType(_BYTE, _WIDTH)
-    block = builder.load(_pointer(context, builder, array, at, _WORD(_WIDTH), vector), align=1)
-    first = builder.insert_element(ir.Constant(vector, None), builder.trunc(byte, _BYTE), _INT(0))
-    wanted = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_INT, _WIDTH), None))
-    return builder.zext(builder.bitcast(builder.icmp_signed("==", block, wanted), ir.IntType(_WIDTH)), _WORD)
+    vector = ir.VectorType(BYTE, _WIDTH)
+    block = builder.load(pointer(context, builder, array, at, WORD(_WIDTH), vector), align=1)
+    first = builder.insert_element(ir.Constant(vector, None), builder.trunc(byte, BYTE), INT(0))
+    wanted = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(INT, _WIDTH), None))
+    return builder.zext(builder.bitcast(builder.icmp_signed("==", block, wanted), ir.IntType(_WIDTH)), WORD)
 
 
 @helper

@@ -20,7 +20,8 @@ import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, NullCache
+from numba.core.ccallback import CFunc
 
 # Contiguous arrays of one axis. Only the `Out` forms may be written to.
 U8: TypeAlias = np.ndarray
@@ -39,9 +40,8 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A child forked in the middle of a compilation would wait for numba's own lock for ever.
 _compiling = threading.Lock()
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+_unloaded: list[_Code] = []
 
 
 def helper(fn: F) -> F:
@@ -62,19 +62,14 @@ def gil_kernel(fn: F) -> F:
 def callback(fn: Callable[..., None]) -> Callable[[], int]:
     """Compile `fn` for C to call. Calling the result gives its address."""
 
-    def jit(signature: Any, **options: Any) -> Any:
-        return numba.cfunc(types.void(*signature), _nrt=False, error_model="numpy", **options)
+    def build(fn: Any, signature: Any, cache: Any) -> Any:
+        compiled = CFunc(fn, (signature, types.void), {}, {"_nrt": False, "error_model": "numpy"})
+        compiled._cache = cache
+        compiled.compile()
+        return compiled
 
-    code = _Code(fn, jit)
+    code = _Code(fn, build)
     return lambda: code.get().address
-
-
-def load_cached() -> None:
-    """Load every kernel of the imported modules that is compiled already, which forked workers then inherit."""
-    while _unloaded:
-        code = _unloaded.pop()
-        if code.is_cached():
-            code.get()
 
 
 def cpu_has(feature: str) -> bool:
@@ -98,11 +93,17 @@ def _build_tag() -> str:
     return digest.hexdigest()[:10]
 
 
-class _Code:
-    """One function's machine code, compiled or loaded on first use."""
+class _Cache(FunctionCache):
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Numba would first set up its compiler, which takes ten times as long and which our code does not call."""
+        return self._load_overload(sig, target_context)
 
-    def __init__(self, fn: Any, jit: Callable[..., Any]) -> None:
-        self._fn, self._jit = fn, jit
+
+class _Code:
+    """One function's machine code, compiled or loaded on first use. `build` takes it, its signature and a cache."""
+
+    def __init__(self, fn: Any, build: Callable[[Any, Any, Any], Any]) -> None:
+        self._fn, self._build = fn, build
         self._compiled: Any = None
         _unloaded.append(self)
 
@@ -113,34 +114,50 @@ class _Code:
                     self._compiled = self._compile()
         return self._compiled
 
-    def is_cached(self) -> bool:
-        with _compiling, contextlib.suppress(Exception):
-            return bool(self._cache()._cache_file._load_index())
-        return False
+    def load_if_cached(self) -> None:
+        with contextlib.suppress(Exception):
+            if self._compiled is None and self._cache()._cache_file._load_index():
+                self._compiled = self._compile()
 
     def _cache(self) -> Any:
         self._fn.__qualname__ = f"{self._fn.__name__}_{_build_tag()}"
-        return FunctionCache(self._fn)
+        return _Cache(self._fn)
 
     def _compile(self) -> Any:
         signature = tuple(_TYPES[p.annotation] for p in inspect.signature(self._fn).parameters.values())
         try:
-            self._cache()
-            return self._jit(signature, cache=True)(self._fn)
+            return self._build(self._fn, signature, self._cache())
         except Exception:  # The cache is unwritable, full or damaged. A fault in the kernel is raised again below.
             with contextlib.suppress(Exception):
                 self._cache().flush()
-            return self._jit(signature)(self._fn)
-
-
-_unloaded: list[_Code] = []
+            return self._build(self._fn, signature, NullCache())
 
 
 def _lazily(fn: F, nogil: bool) -> F:
-    get = _Code(fn, functools.partial(numba.njit, nogil=nogil, **_OPTIONS)).get
+    def build(fn: Any, signature: Any, cache: Any) -> Any:
+        dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(fn)
+        dispatcher._cache = cache
+        dispatcher.compile(signature)
+        dispatcher.disable_compile()
+        return dispatcher
+
+    get = _Code(fn, build).get
 
     @functools.wraps(fn)
     def call(*args: Any) -> Any:
         return get()(*args)
 
     return cast(F, call)
+
+
+def _before_fork() -> None:
+    """Load the kernels that are compiled already, so that the workers of each pass inherit them.
+
+    The lock stays held, since a child forked in the middle of a compilation would wait for numba's own for ever.
+    """
+    _compiling.acquire()
+    while _unloaded:
+        _unloaded.pop().load_if_cached()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_compiling.release, after_in_child=_compiling.release)

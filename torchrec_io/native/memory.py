@@ -21,7 +21,7 @@ from .jit import I64, I64Out, helper
 SLACK = 80
 """Spare bytes that end every buffer given to a parser, so that a wide load at the last byte stays inside it."""
 
-_BYTE, _INT, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+BYTE, INT, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _BYTES = types.Array(types.uint8, 1, "C")
 
 
@@ -52,19 +52,25 @@ def primitive(result: Any, arity: int) -> Callable[[Callable[..., Any]], Any]:
     return define
 
 
-def _pointer(context: Any, builder: Any, array: Any, at: Any, size: Any, item: Any = _BYTE) -> Any:
+def pointer(context: Any, builder: Any, array: Any, at: Any, size: Any, item: Any = BYTE) -> Any:
     if numba.config.BOUNDSCHECK:
-        limit = builder.add(builder.mul(array.nitems, array.itemsize), _WORD(1))
+        limit = builder.add(builder.mul(array.nitems, array.itemsize), WORD(1))
         for value in (at, size, builder.add(at, size)):
             cgutils.do_boundscheck(context, builder, value, limit)
-    return builder.bitcast(builder.gep(builder.bitcast(array.data, _BYTE.as_pointer()), [at]), item.as_pointer())
+    return builder.bitcast(builder.gep(builder.bitcast(array.data, BYTE.as_pointer()), [at]), item.as_pointer())
+
+
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call one of LLVM's intrinsics."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
 
 
 def _loader(bits: int) -> Any:
     @primitive(types.int64, 2)
     def load(context: Any, builder: Any, array: Any, at: Any) -> Any:
-        value = builder.load(_pointer(context, builder, array, at, _WORD(bits // 8), ir.IntType(bits)), align=1)
-        return builder.zext(value, _WORD)
+        value = builder.load(pointer(context, builder, array, at, WORD(bits // 8), ir.IntType(bits)), align=1)
+        return builder.zext(value, WORD)
 
     return load
 
@@ -73,7 +79,7 @@ def _storer(bits: int) -> Any:
     @primitive(types.void, 3)
     def store(context: Any, builder: Any, array: Any, at: Any, value: Any) -> None:
         item = ir.IntType(bits)
-        builder.store(builder.trunc(value, item), _pointer(context, builder, array, at, _WORD(bits // 8), item), 1)
+        builder.store(builder.trunc(value, item), pointer(context, builder, array, at, WORD(bits // 8), item), 1)
 
     return store
 
@@ -96,38 +102,38 @@ def set_item(array: I64Out, index: int, value: int) -> None:
 @primitive(types.void, 5)
 def copy(context: Any, builder: Any, target: Any, to: Any, source: Any, at: Any, size: Any) -> None:
     """copy(target, to, source, at, size)"""
-    pointers = _pointer(context, builder, target, to, size), _pointer(context, builder, source, at, size)
+    pointers = pointer(context, builder, target, to, size), pointer(context, builder, source, at, size)
     cgutils.raw_memcpy(builder, *pointers, size, 1)
 
 
 @primitive(types.void, 3)
 def clear(context: Any, builder: Any, target: Any, at: Any, size: Any) -> None:
-    cgutils.memset(builder, _pointer(context, builder, target, at, size), size, 0)
+    cgutils.memset(builder, pointer(context, builder, target, at, size), size, 0)
 
 
 @primitive(types.int64, 2)
 def high_bits(context: Any, builder: Any, array: Any, at: Any) -> Any:
     """A word whose bit i is the top bit of byte `at + i`, for 64 bytes."""
-    vector = ir.VectorType(_BYTE, 64)
-    block = builder.load(_pointer(context, builder, array, at, _WORD(64), vector), align=1)
-    return builder.bitcast(builder.icmp_signed("<", block, ir.Constant(vector, None)), _WORD)
+    vector = ir.VectorType(BYTE, 64)
+    block = builder.load(pointer(context, builder, array, at, WORD(64), vector), align=1)
+    return builder.bitcast(builder.icmp_signed("<", block, ir.Constant(vector, None)), WORD)
 
 
 @primitive(types.int64, 3)
 def address(context: Any, builder: Any, array: Any, at: Any, size: Any) -> Any:
     """The address of `size` bytes of an array, to pass to a C function."""
-    return builder.ptrtoint(_pointer(context, builder, array, at, size), _WORD)
+    return builder.ptrtoint(pointer(context, builder, array, at, size), WORD)
 
 
 @primitive(_BYTES, 2)
 def bytes_at(context: Any, builder: Any, start: Any, size: Any) -> Any:
     """A byte array over memory that the caller keeps alive."""
-    return _byte_array(context, builder, builder.inttoptr(start, _BYTE.as_pointer()), size)
+    return _byte_array(context, builder, builder.inttoptr(start, BYTE.as_pointer()), size)
 
 
 def _byte_array(context: Any, builder: Any, data: Any, size: Any) -> Any:
     array = context.make_array(_BYTES)(context, builder)
-    context.populate_array(array, data=data, shape=[size], strides=[_WORD(1)], itemsize=_WORD(1), meminfo=None)
+    context.populate_array(array, data=data, shape=[size], strides=[WORD(1)], itemsize=WORD(1), meminfo=None)
     return array._getvalue()
 
 
@@ -137,8 +143,8 @@ def named_array(name: str, array: np.ndarray) -> Any:
 
     @primitive(_BYTES, 0)
     def get(context: Any, builder: Any) -> Any:
-        symbol = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, _BYTE, name)
-        return _byte_array(context, builder, symbol, _WORD(array.nbytes))
+        symbol = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, BYTE, name)
+        return _byte_array(context, builder, symbol, WORD(array.nbytes))
 
     return get
 
@@ -146,9 +152,7 @@ def named_array(name: str, array: np.ndarray) -> Any:
 @primitive(types.void, 1)
 def prefetch(context: Any, builder: Any, start: Any) -> None:
     """Ask for a cache line. Any address is safe."""
-    kind = ir.FunctionType(ir.VoidType(), [_BYTE.as_pointer(), _INT, _INT, _INT])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.inttoptr(start, _BYTE.as_pointer()), _INT(0), _INT(2), _INT(1)])
+    call_llvm(builder, "prefetch.p0", ir.VoidType(), builder.inttoptr(start, BYTE.as_pointer()), INT(0), INT(2), INT(1))
 
 
 @primitive(types.int64, 2)
@@ -180,7 +184,7 @@ def count_ones(context: Any, builder: Any, word: Any) -> Any:
 
 @primitive(types.int64, 1)
 def drop_lowest_one(context: Any, builder: Any, word: Any) -> Any:
-    return builder.and_(word, builder.sub(word, _WORD(1)))
+    return builder.and_(word, builder.sub(word, WORD(1)))
 
 
 def c_function(name: str, arity: int, result: Any = types.int64) -> Any:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
+from . import wide
 from .jit import U8, U8Out, cpu_has, helper
 from .memory import (
+    call_llvm,
     count_ones,
     drop_lowest_one,
     high_bits,
@@ -29,8 +29,7 @@ FIELD_1, FIELD_2, FIELD_3, FIELD_4 = 0x0A, 0x12, 0x1A, 0x22
 
 @primitive(types.int64, 2)
 def _extract_bits(context: Any, builder: Any, word: Any, mask: Any) -> Any:
-    kind = ir.FunctionType(word.type, [word.type, word.type])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.bmi.pext.64"), [word, mask])
+    return call_llvm(builder, "x86.bmi.pext.64", word.type, word, mask)
 
 
 # Early Ryzens have the instruction too, but take hundreds of cycles for it. They have SSE4a but not VAES.
@@ -95,6 +94,16 @@ def read_varints(buffer: U8, at: int, end: int, out: U8Out, to: int) -> bool:
 
     Their ends come from a bit mask, so no value waits for the one before it.
     """
+    while wide.AVAILABLE and at < end:
+        ends = _last_bytes(buffer, at, end)
+        size = 64 - leading_zeros(ends)
+        inner = ~ends & shift_right(-1, 64 - max(size, 1))
+        inner &= inner >> 1
+        inner &= inner >> 2
+        if not ends or inner & inner >> 4:  # A varint has more than eight bytes.
+            break
+        wide.store_varints(buffer, at, ends, out, to)
+        at, to = at + size, to + 8 * count_ones(ends)
     block = at
     while block < end:
         ends = _last_bytes(buffer, block, end)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..collate import PadCollate
-from ..columns import Columns, side_name, slice_columns, to_records
+from ..columns import Columns, side_name, to_records
 from ..errors import RowError, SchemaError
 from ..lazy import lazy, without_lazy
 from ..packed import cumulative_lengths, pack_rows
@@ -75,20 +75,15 @@ class Pipeline:
         columns = self.source.draw(work.ids, None, work.seeds)
         features = {} if all(column.loose for column in columns.values()) else self.source.features
         packing, padding = self.settings.packing, (self.collate or _PLAIN).padding
-        edges, items, first = work.bounds.tolist(), [], 0
         try:
+            if self.settings.budget and self.source.has_maps:
+                self._check_lengths(columns, work.ids)
             if packing and work.pieces:
                 segments = side_name(packing.names[0], "segment_ids", columns)
                 columns, features = pack_rows(named(columns, "pack"), features, work.pieces, packing, padding)
-            if not self.collate:
-                items = to_records(columns)
-            for first, stop in zip(edges, edges[1:] if self.collate else ()):
-                part = columns if len(edges) == 2 else slice_columns(columns, first, stop)
-                if self.settings.budget and self.source.has_maps:
-                    self._check_lengths(part, work.ids[first:stop])
-                items.append((self.collate or _PLAIN).columns(part, features))
+            items = self.collate.batches(columns, features, work.bounds) if self.collate else to_records(columns)
         except RowError as error:
-            raise error.at(self.source.place(int(work.ids[first + error.row]))) from None
+            raise error.at(self.source.place(int(work.ids[error.row]))) from None
         if packing:
             for item in items:
                 _add_cumulative_lengths(item, packing.names[0], segments)
