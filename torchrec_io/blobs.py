@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from . import slots
 from .native.jit import I64, U8, I64Out, U8Out, gil_kernel, kernel
 from .native.memory import address, address_of, bytes_at, c_function, copy, load64, store64
 
@@ -46,7 +47,7 @@ class Blobs:
     def join(self) -> tuple[np.ndarray, np.ndarray]:
         """All values end to end in a new array, and their offsets in it."""
         offsets = np.empty(len(self) + 1, np.int64)
-        out = np.empty(_measure(self.starts, self.stops, offsets), np.uint8)
+        out = slots.empty((_measure(self.starts, self.stops, offsets),), self.buffer.dtype)
         _join(self.buffer, self.starts, self.stops, out)
         return out, offsets
 
@@ -93,7 +94,7 @@ def _join(buffer: U8, starts: I64, stops: I64, out: U8Out) -> None:
 @gil_kernel
 def _create(buffer: U8, starts: I64, stops: I64, text: bool, out: int, contents: I64Out) -> int:
     """Make the objects of the object array at `out`, unfilled if `contents` is to take their addresses."""
-    slots = bytes_at(out, 8 * len(starts))
+    items = bytes_at(out, 8 * len(starts))
     for i in range(len(starts)):
         size = stops[i] - starts[i]
         source = 0 if len(contents) else address(buffer, starts[i], size)
@@ -103,8 +104,8 @@ def _create(buffer: U8, starts: I64, stops: I64, text: bool, out: int, contents:
             return i
         if len(contents):
             contents[i] = _bytes_content(made)
-        _release(load64(slots, 8 * i))
-        store64(slots, 8 * i, made)
+        _release(load64(items, 8 * i))
+        store64(items, 8 * i, made)
     return -1
 
 

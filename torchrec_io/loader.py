@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from .runtime.device import Transfer
 from .runtime.iterator import Block, Items, Progress, from_start, read_blocks
 from .runtime.pipeline import Pipeline
 from .runtime.threads import map_ahead
-from .runtime.transport import for_sending
+from .runtime.transport import sealed
 
 
 class Loader:
@@ -157,8 +156,8 @@ class Loader:
             generator=torch.Generator().manual_seed(key_of(start, share.rank, pipeline.settings.seed)),
         )
 
-        def received(parcel: dict[str, Any]) -> Block:
-            position, items = Position(*parcel["position"]), [parcel["item"]]
+        def received(parcel: tuple[Any, Any]) -> Block:
+            position, items = Position(*parcel[1]), [parcel[0]]
             return Block(transfer.begin(items) if transfer else items, lambda _: position)
 
         parcels: Any = iter(workers)
@@ -168,13 +167,13 @@ class Loader:
             parcels._shutdown_workers()
 
 
-class _Feed(IterableDataset[dict[str, Any]]):
+class _Feed(IterableDataset[Any]):
     """One pass, for workers. Each item travels with the position after it."""
 
     def __init__(self, pipeline: Pipeline, start: Position, share: Share) -> None:
         self._pipeline, self._start, self._share = pipeline, start, share
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Any]:
         info, progress = get_worker_info(), Progress()
         assert info
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The Loader ends its workers; an interrupted one can keep a lock.
@@ -183,4 +182,4 @@ class _Feed(IterableDataset[dict[str, Any]]):
         )
         for item in Items(blocks, progress):
             assert progress.position
-            yield for_sending({"item": item, "position": astuple(progress.position)})
+            yield sealed((item, tuple(vars(progress.position).values())))

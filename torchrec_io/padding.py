@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from . import slots
 from .columns import Column, offsets_of, ranges
 from .errors import RowError
 from .features import cast
@@ -159,7 +160,7 @@ def _fill(options: Padding, name: str, dtype: np.dtype) -> np.ndarray | None:
 
 
 def _filled(shape: tuple[int, ...], dtype: np.dtype, fill: Any) -> np.ndarray:
-    out = np.empty(shape, dtype)
+    out = slots.empty(shape, dtype)
     out.fill(0 if fill is None else fill[0])
     return out
 
@@ -170,7 +171,7 @@ def _place(
     inner, arrays, targets = values.shape[1:], [], list[int]()
     for (first, stop), width in zip(spans, widths):
         shape = (stop - first, width, *inner)
-        arrays.append(np.empty(shape, values.dtype) if fill is None else _filled(shape, values.dtype, fill))
+        arrays.append(slots.empty(shape, values.dtype) if fill is None else _filled(shape, values.dtype, fill))
         targets += first, stop, width, address_of(arrays[-1])
     _copy_rows(as_bytes(values), offsets, np.array(targets), values.itemsize * math.prod(inner), left, fill is None)
     return arrays

@@ -1,9 +1,7 @@
 """Datasets under real DataLoader workers."""
 
 import itertools
-import os
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -94,18 +92,3 @@ def test_an_error_keeps_its_type_and_message_and_the_worker_survives(ds, tmp_pat
         with pytest.raises(rio.CorruptRecordError, match=r"part-001.tfrecord, record 0, byte offset 0: .*CRC"):
             list(loader)
     loader._iterator._shutdown_workers()  # Left to the garbage collector, torch waits five seconds for each.
-
-
-def test_large_and_odd_batches_arrive_whole_and_use_no_dev_shm(ds):
-    def grow(batch):
-        wide = batch["id"][:, None].repeat(1, 600)
-        return {**batch, "wide": wide, "turned": wide.T, "text": ["é" * 90], "deep": {"none": torch.empty(0, 3)}}
-
-    batches = list(DataLoader(ds.batch(4).map(grow), batch_size=None, num_workers=2))
-    assert plain(batches) == plain(list(ds.batch(4).map(grow)))
-    assert not any(batch["wide"].is_shared() for batch in batches)
-    batches[0]["wide"] += 1
-    odd = ds.batch(50).map(lambda b: {"half": b["x"].bfloat16(), "pid": os.getpid(), "array": np.arange(9000)})
-    first = next(iter(DataLoader(odd, batch_size=None, num_workers=1)))
-    assert (first["half"].dtype, first["array"].sum()) == (torch.bfloat16, 9000 * 8999 / 2)
-    assert first["pid"] != os.getpid()

@@ -158,3 +158,15 @@ def test_a_context_feature_and_a_feature_list_may_share_a_name(tmp_path):
 def test_a_senseless_feature_is_refused_at_once(arguments):
     with pytest.raises((TypeError, ValueError)):
         Feature(**arguments)
+
+
+def test_a_raw_value_of_another_size_among_good_ones(tmp_path):
+    def read(odd, **options):
+        values = [np.float32([1, 2]).tobytes()] * 40
+        path = write_payloads(tmp_path / f"data{len(odd)}", [example(x=strings(v)) for v in [*values, odd, *values]])
+        return list(rio.TFRecordDataset(path, {"x": rio.Feature("float32", (2,), encoding="raw", **options)}).batch(81))
+
+    assert read(np.float32([3, 4]).tobytes())[0]["x"][39:42].tolist() == [[1, 2], [3, 4], [1, 2]]
+    for odd, cause in ((bytes(12), "has 3 values"), (bytes(7), "no whole number of float32")):
+        with pytest.raises(rio.SchemaError, match=f"record 40.*{cause}"):
+            read(odd)

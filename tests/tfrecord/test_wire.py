@@ -116,3 +116,21 @@ def test_quick_fuzz_with_bounds_checks_and_no_crc_instruction():
     done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **variables})
     assert done.returncode == 0, done.stderr[-3000:]
     assert "1500 inputs" in done.stdout
+
+
+@pytest.mark.parametrize("bits", [(1, 7), (1, 16), (7, 8), (1, 56), (50, 57), (1, 64)])
+def test_varints_of_every_size_and_count(tmp_path, bits):
+    rng = np.random.default_rng(0)
+    sizes = [rng.integers(bits[0], bits[1] + 1, count).astype(np.uint64) for count in range(200)]
+    rows = [(rng.integers(0, 1 << 64, len(n), np.uint64) >> 64 - n).view(np.int64).tolist() for n in sizes]
+    ds = rio.TFRecordDataset(write_payloads(tmp_path / "data", [example(x=ints(*row)) for row in rows]))
+    assert [record["x"].tolist() for record in ds] == rows
+
+
+def test_a_second_run_loads_kernels_without_the_compiler(tmp_path):
+    code = (
+        "import sys; from torchrec_io.tfrecord.source import TFRecordSource as S; import numpy as np;"
+        "print(S.open(sys.argv[1]).read(np.arange(1))['x'].values.tolist(), 'numba.np.arraymath' in sys.modules)"
+    )
+    command = [sys.executable, "-c", code, write_payloads(tmp_path / "data", [example(x=ints(7))])]
+    assert [subprocess.check_output(command, text=True) for _ in range(2)][1] == "[7] False\n"

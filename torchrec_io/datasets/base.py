@@ -26,7 +26,7 @@ from ..runtime.iterator import Block, Items, Progress, from_start, read_blocks
 from ..runtime.passes import Passes
 from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import find_rank, group_rank
-from ..runtime.transport import for_sending
+from ..runtime.transport import for_sending, is_sending, sealed
 from ..sources.base import Source
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
 from ..sources.transforms import Enumerated, Map, Mapped, Renamed
@@ -319,12 +319,11 @@ class Dataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         progress = self._progress = Progress()
-        info, finished_batches = get_worker_info(), self._pipeline.collate and not self._pipeline.maps
+        info, finished_batches = get_worker_info(), bool(self._pipeline.collate and not self._pipeline.maps)
         if info:  # Torchdata asks a worker for its state before its first item.
             progress.start = self._passes.join(info.id, info.num_workers, info.seed - info.id)
-        if finished_batches:
-            callers.skip_conversion(self)
-        return Items(self._blocks(progress), progress, for_sending if info else None)
+        is_direct = callers.adjust_collation(self, finished_batches, sealed if is_sending() else None)
+        return Items(self._blocks(progress), progress, for_sending if info and not is_direct else None)
 
     def _blocks(self, progress: Progress) -> Iterator[Block]:
         # This runs at the first item, since an error in `iter` would kill a persistent worker.

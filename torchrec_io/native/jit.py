@@ -19,6 +19,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import llvmlite.binding
 import numba
 import numpy as np
+import numpy.ma
 from numba import types
 from numba.core.caching import FunctionCache, NullCache
 from numba.core.ccallback import CFunc
@@ -63,7 +64,7 @@ def callback(fn: Callable[..., None]) -> Callable[[], int]:
     """Compile `fn` for C to call. Calling the result gives its address."""
 
     def build(fn: Any, signature: Any, cache: Any) -> Any:
-        compiled = CFunc(fn, (signature, types.void), {}, {"_nrt": False, "error_model": "numpy"})
+        compiled: Any = CFunc(fn, (signature, types.void), {}, {"_nrt": False, "error_model": "numpy"})
         compiled._cache = cache
         compiled.compile()
         return compiled

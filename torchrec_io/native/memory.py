@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .jit import I64, I64Out, helper
+from .jit import I64, U8, I64Out, U8Out, helper
 
 SLACK = 80
 """Spare bytes that end every buffer given to a parser, so that a wide load at the last byte stays inside it."""
@@ -104,6 +104,14 @@ def copy(context: Any, builder: Any, target: Any, to: Any, source: Any, at: Any,
     """copy(target, to, source, at, size)"""
     pointers = pointer(context, builder, target, to, size), pointer(context, builder, source, at, size)
     cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+@helper
+def copy_inline(target: U8Out, to: int, source: U8, at: int, size: int) -> None:
+    """`copy` without a call, for 64 bytes up to a few hundred."""
+    for offset in range(0, size - 64, 64):
+        copy(target, to + offset, source, at + offset, 64)
+    copy(target, to + size - 64, source, at + size - 64, 64)
 
 
 @primitive(types.void, 3)

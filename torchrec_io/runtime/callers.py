@@ -31,13 +31,17 @@ def loader_batch_size() -> int:
     return 1
 
 
-def skip_conversion(dataset: object) -> None:
-    """Spare a DataLoader from looking for NumPy arrays in finished batches, which is slow for lists of strings."""
-    for frame in _frames(_FETCHER):
-        fetcher = frame.f_locals.get("self")
-        if getattr(fetcher, "dataset", None) is dataset and getattr(fetcher, "collate_fn", None) is default_convert:
-            fetcher.collate_fn = unchanged  # type: ignore[union-attr]
-        return
+def adjust_collation(dataset: object, finished: bool, then: Callable[[Any], Any] | None) -> bool:
+    """Have the DataLoader of this very dataset call `then` on what it has collated. Says whether there is one.
+
+    It is also spared from looking for NumPy arrays in `finished` batches, which is slow for lists of strings.
+    """
+    fetcher: Any = next((frame.f_locals.get("self") for frame in _frames(_FETCHER)), None)
+    if getattr(fetcher, "dataset", None) is not dataset:
+        return False
+    collate = unchanged if finished and fetcher.collate_fn is default_convert else fetcher.collate_fn
+    fetcher.collate_fn = (lambda data: then(collate(data))) if then else collate
+    return True
 
 
 def unchanged(item: Any) -> Any:

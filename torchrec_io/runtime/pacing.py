@@ -8,8 +8,9 @@ import os
 from ..cores import usable_cores
 from ..plan.order import Order
 
-_TASK_SECONDS = 0.001  # Long enough to make the cost of handing over a task small, short enough to stay in cache.
-_TASK_BYTES = 8 << 20
+# Long enough to make the cost of handing over a task small, and short enough to stay in cache. A worker hands over
+# nothing, and pays for every page that it touches for the first time.
+_TASK, _WORKER_TASK = (0.001, 8 << 20), (0.0005, 1 << 20)
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
 
@@ -22,10 +23,11 @@ class Pacer:
 
     def __init__(self, order: Order, has_maps: bool, threads: int | None, workers: int, together: int = 1) -> None:
         self._record_size, self._together = order.layout.record_size, together
-        self._most = min(_TASK_BYTES / self._record_size, _TASK_RECORDS)
+        self._seconds, most_bytes = _WORKER_TASK if workers else _TASK
+        self._most = min(most_bytes / self._record_size, _TASK_RECORDS)
         if order.by_file:  # Tasks that spanned windows would need all their files at once.
             self._most = min(self._most, order.window / 8)
-        self.least = 1 if has_maps else min(self._most / 8, 256)
+        self.least = 1 if has_maps else min(self._most / 8, 32)
         self._records, self._task_bytes, self._step_seconds, self._timed = self.least, 1.0, math.inf, 0
         self._chosen = _chosen_threads(has_maps, workers) if threads is None else threads
         self._cores = usable_cores() if self._chosen is None else 0
@@ -36,7 +38,7 @@ class Pacer:
         return max(int(max(steps, min(self._together * steps, self._together, self._most / per_step))), 1)
 
     def note(self, records: int, steps: int, seconds: float) -> None:
-        self._records = max(self.least, min(self._most, records * min(_TASK_SECONDS / max(seconds, 1e-6), 4)))
+        self._records = max(self.least, min(self._most, records * min(self._seconds / max(seconds, 1e-6), 4)))
         self._task_bytes = records * self._record_size
         self._step_seconds, self._timed = min(self._step_seconds, seconds / steps), self._timed + 1
 

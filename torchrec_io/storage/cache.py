@@ -17,6 +17,7 @@ import filelock
 import platformdirs
 
 from .arrays import Arrays, read_arrays, write_arrays
+from .locks import locked
 from .scratch import user_temp_directory
 
 VERSION = 3
@@ -147,17 +148,9 @@ def writing(path: Path) -> contextlib.closing[Part]:
     return contextlib.closing(Part(path.with_suffix(".part")))
 
 
-@contextlib.contextmanager
-def _ledger(root: Path) -> Iterator[int]:
+def _ledger(root: Path) -> contextlib.AbstractContextManager[int]:
     """The locked file that counts the bytes in use. It may count too many, which the next sweep puts right."""
-    (root / "locks").mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(root / "locks" / "ledger", os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield descriptor
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a forked child has the descriptor too.
-        os.close(descriptor)
+    return locked(root / "locks" / "ledger")
 
 
 def _sweep(allowed: int, own: Path) -> tuple[int, bool]:

@@ -19,6 +19,7 @@ from numba import types
 from ..blobs import Blobs
 from ..columns import offsets_of
 from ..errors import CorruptRecordError, Place
+from ..mapping import drop_pages, map_file
 from ..native.crc import crc32c_fetching
 from ..native.jit import I64, I64Out, U8Out, gil_kernel, helper, kernel
 from ..native.memory import (
@@ -38,7 +39,6 @@ from . import cache, guard
 from .copies import Copies
 from .datafile import DataFile
 from .guard import has_faulted
-from .mapping import drop_pages, map_file
 from .parallel import in_threads
 from .readahead import Ranges, ReadAhead
 from .staging import TRAILER, staged_path

@@ -19,10 +19,10 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from .arrays import read_arrays, write_arrays
+from .locks import locked
 
 
 def user_temp_directory() -> Path:
@@ -81,8 +81,7 @@ class Scratch:
     def locked(self, name: str) -> Iterator[Path]:
         """The path of a file in the directory, for the caller alone while the context lasts."""
         path = _process_directory() / self._token / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(f"{path}.lock", poll_interval=0.002):
+        with locked(path.with_suffix(".lock")):
             yield path
 
 

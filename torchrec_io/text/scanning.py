@@ -13,12 +13,12 @@ from isal import isal_zlib
 
 from ..blobs import Blobs
 from ..errors import CorruptRecordError, Place, RecordError, RowError
+from ..mapping import map_file
 from ..native.memory import SLACK
 from ..sources.files import FileSource
 from ..storage import cache
 from ..storage.compression import open_plain
 from ..storage.index import FileScan
-from ..storage.mapping import map_file
 from ..storage.paths import DataFile
 from .decoding import byte_order_mark, detect_compression
 

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from .. import slots
 from ..blobs import Blobs
 from ..columns import Column, Columns
 from ..conform import conform
 from ..errors import RowError, nearest
 from ..features import Feature
 from ..native.jit import I64, U8, I64Out, helper, kernel
-from ..native.memory import address_of, bytes_at, copy, item, load32, set_item, store32, store64
+from ..native.memory import address_of, bytes_at, copy, copy_inline, item, load32, set_item, store32, store64
 from ..native.wire import read_field, read_varints, short_varint
 from .locate import (
     ANY_KIND,
@@ -38,7 +39,8 @@ from .locate import (
 )
 
 # What the kernel is told of each slot: where its values, row offsets and step offsets go, and their sizes.
-_VALUES, _COUNT, _ROWS, _STEPS, _STEP_COUNT, _NEXT_VALUE, _NEXT_STEP, _COLUMNS = range(8)
+# With a `_RAW_SIZE`, each record has one bytes value of that size, whose content is what is copied.
+_VALUES, _COUNT, _ROWS, _STEPS, _STEP_COUNT, _RAW_SIZE, _NEXT_VALUE, _NEXT_STEP, _COLUMNS = range(9)
 _RECORDS_IN_CACHE = 32  # Each feature in turn is copied from this many records.
 _NUMBERS: dict[int, np.dtype] = {FLOAT: np.dtype(np.float32), INT64: np.dtype(np.int64)}
 
@@ -53,26 +55,20 @@ class Decoder:
         self._features = [features.get(name) or Feature("int64", (None,)) for name in self._slots]
         self._keys = Keys.for_names(list(self._slots))
         self._shape_names = set(shapes)
-        # Flags with which a slot's values need no more than a reshape, if every record has the right count.
-        self._ready = [
-            IN_CONTEXT | {"float32": FLOAT, "int64": INT64}[f.dtype]
-            if f.dtype in ("float32", "int64") and f.is_fixed and not (f.encoding or f.optional)
-            else -1
-            for f in self._features
-        ]
+        self._direct = list(map(_direct_form, self._features))
 
-    def __call__(self, payloads: Blobs) -> Columns:
+    def __call__(self, payloads: Blobs, direct: bool = True) -> Columns:
         """Raises `RowError`."""
         located, count = locate(payloads, self._keys), len(payloads)
         targets: list[int] = []
         parsed: list[Column] = []
         for slot, total in enumerate(located.totals.tolist()):
             flags, size, feature = total[FLAGS], total[VALUES], self._features[slot]
-            if flags == self._ready[slot] and total[PRESENT] == count:
-                if total[MIN_COUNT] == total[MAX_COUNT] == feature.unit:
-                    parsed.append(Column(np.empty((count, *feature.shape), feature.numpy_dtype)))
-                    targets += address_of(parsed[-1].values), size, 0, 0, 0, 0, 0
-                    continue
+            wanted, each, raw_size = self._direct[slot]
+            if direct and flags == wanted and total[PRESENT] == count and total[MIN_COUNT] == total[MAX_COUNT] == each:
+                parsed.append(Column(slots.empty((count, *feature.shape), feature.numpy_dtype)))
+                targets += address_of(parsed[-1].values), size, 0, 0, 0, raw_size, 0, 0
+                continue
             kind = flags & ANY_KIND
             if kind & (kind - 1) or (kind == FLOAT and feature.numpy_dtype.kind in "biu"):
                 kind = self._one_kind(located, slot)
@@ -81,10 +77,12 @@ class Decoder:
             steps = total[STEPS] + (count if flags & IN_CONTEXT else 0)
             offsets = [np.empty(count + 1, np.int64), *([np.empty(steps + 1, np.int64)] if flags & IN_LISTS else ())]
             step_offsets = address_of(offsets[1]) if flags & IN_LISTS else 0
-            targets += address_of(values), size, address_of(offsets[0]), step_offsets, steps, 0, 0
+            targets += address_of(values), size, address_of(offsets[0]), step_offsets, steps, 0, 0, 0
             parsed.append(Column(values if kind in _NUMBERS else Blobs(located.buffer, *values), tuple(offsets)))
 
         row, slot = _fill(located.buffer, located.spans.reshape(-1), count, np.array(targets, np.int64))
+        if row >= 0 and targets[slot * _COLUMNS + _RAW_SIZE]:
+            return self(payloads, direct=False)  # `conform` tells what is wrong, or fills in the default.
         if row >= 0:
             raise RowError(row, "holds an integer of more than ten bytes", list(self._slots)[slot])
         columns: Columns = {}
@@ -122,6 +120,16 @@ class Decoder:
         raise RowError(row, f"holds {found}, but {feature.dtype} is expected", list(self._slots)[slot])
 
 
+def _direct_form(feature: Feature) -> tuple[int, int, int]:
+    """The flags, count of values and `_RAW_SIZE` with which records can be copied straight into the final array."""
+    if feature.is_fixed and feature.unit and not feature.optional:
+        if feature.encoding == "raw" and feature.dtype not in ("bool", "bfloat16"):
+            return IN_CONTEXT | BYTES, 1, feature.unit * feature.numpy_dtype.itemsize
+        if not feature.encoding and feature.dtype in ("float32", "int64"):
+            return IN_CONTEXT | (FLOAT if feature.dtype == "float32" else INT64), feature.unit, 0
+    return -1, 0, 0
+
+
 @helper
 def _copy_values(buffer: U8, kind: int, at: int, end: int, count: int, values: int, size: int, done: int) -> bool:
     """Copy one list's `count` values to after the first `done` of the `size` at address `values`."""
@@ -145,20 +153,23 @@ def _copy_values(buffer: U8, kind: int, at: int, end: int, count: int, values: i
 
 @kernel
 def _fill(buffer: U8, spans: I64, count: int, targets: I64Out) -> tuple[int, int]:
-    """Returns the record and slot of a varint that is too long, or -1."""
-    slots = len(targets) // _COLUMNS
+    """Returns the record and slot of a varint that is too long or of a raw value of another size, or -1."""
+    features = len(targets) // _COLUMNS
     for first in range(0, max(count, 1), _RECORDS_IN_CACHE):
-        for slot in range(slots):
+        for slot in range(features):
             target = targets[slot * _COLUMNS : (slot + 1) * _COLUMNS]
             values, size, done, step = target[_VALUES], target[_COUNT], target[_NEXT_VALUE], target[_NEXT_STEP]
-            has_rows, has_steps = target[_ROWS] != 0, target[_STEPS] != 0
+            has_rows, has_steps, raw_size = target[_ROWS] != 0, target[_STEPS] != 0, target[_RAW_SIZE]
             rows, steps = bytes_at(target[_ROWS], 8 * count + 8), bytes_at(target[_STEPS], 8 * target[_STEP_COUNT] + 8)
             if has_rows and not first:
                 set_item(rows, 0, 0)
             if has_steps and not first:
                 set_item(steps, 0, 0)
             for record in range(first, min(first + _RECORDS_IN_CACHE, count)):
-                place, extent = item(spans, 2 * (record * slots + slot)), item(spans, 2 * (record * slots + slot) + 1)
+                place, extent = (
+                    item(spans, 2 * (record * features + slot)),
+                    item(spans, 2 * (record * features + slot) + 1),
+                )
                 at, end = place >> 8, (place >> 8) + (extent >> 32)
                 if place & IN_LISTS:
                     while at < end:
@@ -166,10 +177,17 @@ def _fill(buffer: U8, spans: I64, count: int, targets: I64Out) -> tuple[int, int
                         kind, start, _ = open_feature(buffer, start, stop)
                         width, header, stride = count_values(buffer, kind, start, stop), start - at, stop - at
                         for _ in range(like_steps(buffer, kind, at, start, stop, end)):
-                            if not _copy_values(buffer, kind, at + header, at + stride, width, values, size, done):
+                            if kind == FLOAT and width >= 16:
+                                copy_inline(bytes_at(values, 4 * size), 4 * done, buffer, at + header, 4 * width)
+                            elif not _copy_values(buffer, kind, at + header, at + stride, width, values, size, done):
                                 return record, slot
                             at, done, step = at + stride, done + width, step + 1
                             set_item(steps, step, done)
+                elif raw_size:
+                    at = read_field(buffer, at, end)[1]
+                    if end - at != raw_size:
+                        return record, slot
+                    copy(bytes_at(values, raw_size * count), raw_size * record, buffer, at, raw_size)
                 elif place & ANY_KIND:
                     if not _copy_values(buffer, place & ANY_KIND, at, end, extent & 0xFFFFFFFF, values, size, done):
                         return record, slot

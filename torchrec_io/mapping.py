@@ -9,7 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..native.memory import address_of
+from .native.memory import address_of
+
+_POPULATE_WRITE = 23
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -43,3 +45,8 @@ def map_file(descriptor: int, size: int, writable: bool = False) -> np.ndarray:
 def drop_pages(mapped: np.ndarray) -> None:
     """Take a mapped file's pages out of this process's resident set. They stay in the page cache."""
     _libc.madvise(address_of(mapped), len(mapped), mmap.MADV_DONTNEED)
+
+
+def populate(mapped: np.ndarray) -> None:
+    """Make the pages at the start of a map ready to write in one call, instead of by a fault each. Only a hint."""
+    _libc.madvise(address_of(mapped), len(mapped), _POPULATE_WRITE)
