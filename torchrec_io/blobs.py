@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,10 @@ _new_str = c_function("PyUnicode_DecodeUTF8", 3)
 _bytes_content = c_function("PyBytes_AsString", 1)
 _release = c_function("Py_DecRef", 1, types.void)
 _clear_error = c_function("PyErr_Clear", 0, types.void)
+_madvise = c_function("madvise", 3, types.int32)
 
 _LARGE = 4096  # Values of this mean size are copied with the GIL released.
+_HUGE, _HUGE_PAGES = (32 << 20 if sys.platform == "linux" else 1 << 62), 14
 _NONE = np.empty(0, np.int64)
 
 
@@ -113,4 +116,6 @@ def _create(buffer: U8, starts: I64, stops: I64, text: bool, out: int, contents:
 def _fill(buffer: U8, starts: I64, stops: I64, contents: I64) -> None:
     for i in range(len(starts)):
         size = stops[i] - starts[i]
+        if size >= _HUGE:  # Faulting its pages in one by one would take longer than the copy. NumPy does the same.
+            _madvise(contents[i] & -4096, size, _HUGE_PAGES)
         copy(bytes_at(contents[i], size), 0, buffer, starts[i], size)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 
-from .columns import WHOLE, Column, Columns, objects, offsets_of, side_name
+from .columns import WHOLE, Column, Columns, objects, offsets_of, side_name, with_presence
 from .errors import RowError, SchemaError, nearest
 from .features import Feature
 from .padding import Padded, Padding, pad, pad_arrays, pad_each
@@ -48,10 +49,33 @@ class PadCollate:
     def __call__(self, records: Sequence[Any]) -> Any:
         if not len(records):
             raise ValueError("cannot collate an empty batch")
-        try:
+        with _rows_of_a_batch():
             return for_sending(self._collate(list(records), self.features))
-        except RowError as error:
-            raise SchemaError(f"row {error.row} of the batch {error.cause}", feature=error.feature) from None
+
+    def as_records(self, columns: Columns, stack: bool = False) -> dict[str, Any]:
+        """What a call with the records of these columns gives, mostly without making them.
+
+        With `stack`, arrays of a fixed shape get no length, even if `features` does not name them.
+        """
+        columns, batch = with_presence(columns), dict[str, Any]()
+        self._check_names(columns)
+        with _rows_of_a_batch():
+            for name, column in columns.items():
+                feature, values = self.features.get(name), column.values
+                if values.dtype == object:
+                    is_plain = not column.offsets and isinstance(values[0], str | bytes)
+                elif feature:
+                    is_plain = not (feature.is_text or feature.is_ragged or feature.is_irregular)
+                    is_plain &= len(column.offsets) == (not feature.is_fixed)
+                else:
+                    is_plain = stack or values.ndim + len(column.offsets) <= 2
+                    column = column.flattened() if is_plain and not stack and values.ndim == 2 else column
+                if is_plain:
+                    padded = self._column(column, np.array([0, len(column)]), name, feature)[0]
+                else:
+                    padded = self._values(column.rows(), name, feature)
+                _add(batch, name, padded, columns)
+        return batch
 
     def batches(self, columns: Columns, features: Mapping[str, Feature], edges: np.ndarray) -> list[Any]:
         """The batches that `edges` cut some columns into. Raises `RowError`."""
@@ -190,6 +214,14 @@ class PadCollate:
         return batches
 
 
+@contextlib.contextmanager
+def _rows_of_a_batch() -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        raise SchemaError(f"row {error.row} of the batch {error.cause}", feature=error.feature) from None
+
+
 def _each(rows: list[Any], spans: Iterable[tuple[int, int]], make: Callable[[list[Any]], Any]) -> list[Any]:
     """`make` for the rows of each span. A `RowError` is given its row among them all."""
     made = []
@@ -228,9 +260,9 @@ def _add(batch: dict[Any, Any], name: Any, padded: Padded, taken: Any) -> None:
         batch[side_name(name, suffix, taken) if suffix else name] = _tensor(value)
 
 
-_DEFAULT = PadCollate()
+PLAIN = PadCollate()
 
 
 def pad_collate(records: Sequence[Any]) -> Any:
     """`PadCollate` with its defaults."""
-    return _DEFAULT(records)
+    return PLAIN(records)

@@ -135,14 +135,20 @@ def side_name(name: str, suffix: str, taken: Collection[Any]) -> str:
     return key
 
 
+def with_presence(columns: Columns) -> Columns:
+    """The columns, with each `present` as a column of its own."""
+    result = {}
+    for name, column in columns.items():
+        result[name] = column if column.present is None else Column(column.values, column.offsets, None, column.loose)
+        if column.present is not None:
+            result[side_name(name, "present", columns)] = Column(column.present)
+    return result
+
+
 def to_records(columns: Columns) -> list[Any]:
     if WHOLE in columns:
         return columns[WHOLE].rows()
-    rows = {}
-    for name, column in columns.items():
-        rows[name] = column.rows()
-        if column.present is not None:
-            rows[side_name(name, "present", columns)] = list(column.present)
+    rows = {name: column.rows() for name, column in with_presence(columns).items()}
     return list(map(dict, map(zip, itertools.repeat(tuple(rows)), zip(*rows.values()))))
 
 

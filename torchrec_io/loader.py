@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,9 +16,9 @@ from .plan.permute import key_of
 from .plan.plan import Position, Turns
 from .plan.state import Saved, from_state, to_state
 from .plan.steps import Share
-from .runtime.callers import is_lightning_saving, unchanged
+from .runtime.callers import is_lightning_saving
 from .runtime.device import Transfer
-from .runtime.iterator import Block, Items, Progress, from_start, read_blocks
+from .runtime.iterator import Block, Progress, from_start, items_of, read_blocks
 from .runtime.pipeline import Pipeline
 from .runtime.threads import map_ahead
 from .runtime.transport import sealed
@@ -76,7 +76,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         self._settle()
         transfer = None if self.device is None else Transfer(self.device, self._keep_on_cpu)
-        return Items(self._blocks(self._current, transfer), self._current, transfer.complete if transfer else None)
+        return items_of(self._blocks(self._current, transfer), self._current, transfer.complete if transfer else None)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. A position loaded for that epoch is kept."""
@@ -136,7 +136,7 @@ class Loader:
             self._next = Position(start.epoch, start.turn + 1)
         self._current = Progress()
 
-    def _blocks(self, progress: Progress, transfer: Transfer | None) -> Iterator[Block]:
+    def _blocks(self, progress: Progress, transfer: Transfer | None) -> Generator[Block, None, None]:
         # This runs at the first item, because Lightning calls `set_epoch` after `iter`.
         if progress is not self._current or progress.start:
             raise RuntimeError("a Loader makes one pass at a time, and another has begun since this iterator was made")
@@ -151,7 +151,7 @@ class Loader:
             _Feed(pipeline, start, share),
             batch_size=None,
             num_workers=self.num_workers,
-            collate_fn=unchanged,
+            collate_fn=sealed,
             multiprocessing_context=self._context,
             generator=torch.Generator().manual_seed(key_of(start, share.rank, pipeline.settings.seed)),
         )
@@ -177,9 +177,7 @@ class _Feed(IterableDataset[Any]):
         info, progress = get_worker_info(), Progress()
         assert info
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The Loader ends its workers; an interrupted one can keep a lock.
-        blocks = read_blocks(
-            self._pipeline, self._start, self._share, Turns(info.id, info.num_workers), info.num_workers
-        )
-        for item in Items(blocks, progress):
+        blocks = read_blocks(self._pipeline, self._start, self._share, Turns(info.id, info.num_workers))
+        for item in items_of(blocks, progress):
             assert progress.position
-            yield sealed((item, tuple(vars(progress.position).values())))
+            yield item, tuple(vars(progress.position).values())

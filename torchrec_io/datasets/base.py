@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -22,11 +22,12 @@ from ..plan.plan import Position, Turns
 from ..plan.state import Saved, from_state, to_state
 from ..plan.steps import TAILS, Share, Tail
 from ..runtime import callers
-from ..runtime.iterator import Block, Items, Progress, from_start, read_blocks
+from ..runtime.fetchers import stand_in
+from ..runtime.iterator import Block, Progress, Rows, from_start, items_of, read_blocks
 from ..runtime.passes import Passes
 from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import find_rank, group_rank
-from ..runtime.transport import for_sending, is_sending, sealed
+from ..runtime.transport import for_sending, is_sending
 from ..sources.base import Source
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
 from ..sources.transforms import Enumerated, Map, Mapped, Renamed
@@ -319,19 +320,21 @@ class Dataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         progress = self._progress = Progress()
-        info, finished_batches = get_worker_info(), bool(self._pipeline.collate and not self._pipeline.maps)
-        if info:  # Torchdata asks a worker for its state before its first item.
+        if info := get_worker_info():  # Torchdata asks a worker for its state before its first item.
             progress.start = self._passes.join(info.id, info.num_workers, info.seed - info.id)
-        is_direct = callers.adjust_collation(self, finished_batches, sealed if is_sending() else None)
-        return Items(self._blocks(progress), progress, for_sending if info and not is_direct else None)
+        pipeline = self._pipeline
+        has_columns = not (pipeline.collate or pipeline.settings.packing or pipeline.has_maps)
+        direct = stand_in(self, bool(pipeline.collate and not pipeline.maps), has_columns)
+        blocks = self._blocks(progress, direct.rows if direct and direct.takes_rows else None)
+        return items_of(blocks, progress, for_sending if is_sending() and not direct else None)
 
-    def _blocks(self, progress: Progress) -> Iterator[Block]:
+    def _blocks(self, progress: Progress, rows: Rows | None) -> Generator[Block, None, None]:
         # This runs at the first item, since an error in `iter` would kill a persistent worker.
         callers.refuse_second_sharding(lambda: self._share().world)
         info, share = get_worker_info(), self._share()
         progress.start = progress.start or from_start(self._passes.begin())
         turns = Turns(info.id, info.num_workers, callers.loader_batch_size()) if info else Turns()
-        yield from read_blocks(self._pipeline, progress.start, share, turns, info.num_workers if info else 0)
+        yield from read_blocks(self._pipeline, progress.start, share, turns, rows=rows)
 
     def _share(self) -> Share:
         return Share(*(self._pipeline.rank or find_rank(self._recorded_rank)), self._pipeline.tail)

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from ..columns import to_records
 from ..features import Feature
+from ..runtime.fetchers import stand_in
 from ..sources.base import Source
 
 
@@ -36,10 +37,12 @@ class IndexedDataset(Dataset[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Many records, read and decoded together."""
+        direct = stand_in(self, has_columns=not self.source.has_maps)
         ids, count = np.fromiter(map(operator.index, indices), np.int64), len(self)
         if not len(ids):
             return []
         if ids.min() < -count or ids.max() >= count:
             raise IndexError(f"record {ids[(ids < -count) | (ids >= count)][0]} is outside the {count} records")
         seeds = torch.randint(1 << 62, ids.shape).numpy() if self.source.has_maps else ids
-        return to_records(self.source.draw(ids % count, None, seeds))
+        columns = self.source.draw(ids % count, None, seeds)
+        return direct.rows(columns, len(ids)) if direct and direct.takes_rows else to_records(columns)

@@ -5,11 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 
-from torch.utils.data import default_convert
-
-_FETCHER = "torch.utils.data._utils.fetch"
+FETCHER = "torch.utils.data._utils.fetch"
 
 
 def _frames(module: str) -> Iterator[FrameType]:
@@ -25,27 +22,10 @@ def loader_batch_size() -> int:
 
     Workers that take turns in runs of this size make the same batches as one process, and as many as `len` says.
     """
-    for frame in _frames(_FETCHER):
+    for frame in _frames(FETCHER):
         index = frame.f_locals.get("possibly_batched_index")
         return len(index) if isinstance(index, list) else 1
     return 1
-
-
-def adjust_collation(dataset: object, finished: bool, then: Callable[[Any], Any] | None) -> bool:
-    """Have the DataLoader of this very dataset call `then` on what it has collated. Says whether there is one.
-
-    It is also spared from looking for NumPy arrays in `finished` batches, which is slow for lists of strings.
-    """
-    fetcher: Any = next((frame.f_locals.get("self") for frame in _frames(_FETCHER)), None)
-    if getattr(fetcher, "dataset", None) is not dataset:
-        return False
-    collate = unchanged if finished and fetcher.collate_fn is default_convert else fetcher.collate_fn
-    fetcher.collate_fn = (lambda data: then(collate(data))) if then else collate
-    return True
-
-
-def unchanged(item: Any) -> Any:
-    return item
 
 
 def is_lightning_saving() -> bool:

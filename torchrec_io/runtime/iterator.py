@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch.utils.data import get_worker_info
+
+from ..columns import Columns
 from ..plan.plan import Position, Turns, Work
 from ..plan.steps import Share
 from .lookahead import announced
@@ -17,6 +21,8 @@ from .pipeline import Pipeline
 from .threads import map_ahead
 
 _STEPS_TO_A_DEVICE = 8
+
+Rows = Callable[[Columns, int], list[Any]]
 
 
 class Block(NamedTuple):
@@ -28,66 +34,67 @@ class Block(NamedTuple):
 
 
 class Progress:
-    """How far an iterator has come. It outlives the iterator without keeping it alive."""
+    """How far an iterator has come. It outlives the iterator without keeping it or its items alive."""
 
     def __init__(self) -> None:
         self.start: Position | None = None
-        self.after: Callable[[int], Position] | None = None
-        self.index = 0
-        self.before_block: Position | None = None
         self.finished = False
+        self._block: tuple[Callable[[int], Position], int, Iterator[int], Position | None] | None = None
+
+    def enter(self, after: Callable[[int], Position], count: int) -> Iterator[int]:
+        """Begin a block. Taking one of the results counts as handing out one of its items."""
+        left = itertools.repeat(-1, count)
+        self._block = after, count, left, self.position
+        return left
 
     @property
     def position(self) -> Position | None:
-        return self.after(self.index - 1) if self.after else self.start
+        return self._back(0)
 
     @property
     def previous(self) -> Position | None:
         """The position before the last item."""
-        return self.after(self.index - 2) if self.after and self.index > 1 else self.before_block or self.start
+        return self._back(1)
+
+    def _back(self, items: int) -> Position | None:
+        if not self._block:
+            return self.start
+        after, count, left, before = self._block
+        taken = count - operator.length_hint(left) - items
+        return after(taken - 1) if taken > 0 else before
 
 
-class Items(Iterator[Any]):
-    """The items of some blocks. Once it has failed it keeps failing, so that no loop takes a failure for the end."""
+def items_of(
+    blocks: Generator[Block, None, None], progress: Progress, deliver: Callable[[Any], Any] | None = None
+) -> Iterator[Any]:
+    """The items of some blocks. Once it has failed it keeps failing, so that no loop takes a failure for the end.
 
-    def __init__(
-        self, blocks: Iterator[Block], progress: Progress, deliver: Callable[[Any], Any] | None = None
-    ) -> None:
-        self._blocks, self._progress, self._deliver = blocks, progress, deliver
-        self._items: list[Any] = []
-        self._index = 0
-        self._error: BaseException | None = None
+    It is made of C iterators, since Python code for each item would take longer than reading a short record does.
+    """
+    failures: list[Exception] = []
 
-    def __next__(self) -> Any:
-        index = self._index
-        if index == len(self._items):
-            self._advance()
-            index = 0
-        item, self._items[index] = self._items[index], None
-        self._index = self._progress.index = index + 1
-        return self._deliver(item) if self._deliver else item
-
-    def _advance(self) -> None:
+    def runs() -> Iterator[Iterator[Any]]:
         try:
-            while self._error is None:
-                block = next(self._blocks, None)
-                if block is None:
-                    break
-                self._error = block.error
-                if block.items:
-                    self._progress.before_block = self._progress.position
-                    self._items, self._progress.after = block.items, block.after
-                    return
-        except BaseException as error:
-            self._error = error if isinstance(error, Exception) else RuntimeError("the iterator was interrupted")
+            for items, after, error in blocks:
+                if items:
+                    items.reverse()
+                    yield map(items.pop, progress.enter(after, len(items)))
+                if error:
+                    raise error
+            progress.finished = True
+        except Exception as error:
+            failures.append(error)
             raise
         finally:
-            if self._error is not None:
-                self._blocks = iter(())
-        if self._error is not None:
-            raise self._error
-        self._progress.finished = True
-        raise StopIteration
+            blocks.close()
+
+    def end() -> bool:
+        if not progress.finished:
+            raise failures[0] if failures else RuntimeError("the iterator was interrupted")
+        return True
+
+    items = itertools.chain(itertools.chain.from_iterable(runs()), iter(end, True))
+    return map(deliver, items) if deliver else items
 
 
 def read_blocks(
@@ -95,16 +102,20 @@ def read_blocks(
     start: Position,
     share: Share,
     turns: Turns,
-    workers: int = 0,
     finish: Callable[[list[Any]], list[Any]] | None = None,
+    rows: Rows | None = None,
 ) -> Generator[Block, None, None]:
-    """One worker's part of a pass. `finish` runs on each task's items in the thread that made them."""
+    """One worker's part of a pass. `finish` runs on each task's items in the thread that made them.
+
+    If `rows` is given, it makes the items from the records' columns and their count.
+    """
     plan, source = pipeline.plan, pipeline.source
     if not source.has_maps:
         _ = source.features  # Settled before threads would each work it out.
     if not pipeline.settings.shuffled and turns.worker == 0:
         _warn_of_repeats(plan.steps(plan.rebase(start, share), share).repeated, share)
-    pacer = Pacer(plan.order, pipeline.has_maps, pipeline.threads, workers, _STEPS_TO_A_DEVICE if finish else 1)
+    in_worker = get_worker_info() is not None
+    pacer = Pacer(plan.order, pipeline.has_maps, pipeline.threads, in_worker, _STEPS_TO_A_DEVICE if finish else 1)
 
     def tasks() -> Iterator[Work]:
         for work in announced(
@@ -118,7 +129,7 @@ def read_blocks(
 
     def make(work: Work) -> list[Any]:
         try:
-            items = pipeline.make(work)
+            items = rows(source.draw(work.ids, None, work.seeds), len(work.ids)) if rows else pipeline.make(work)
         except StopIteration as error:  # It would end the user's loop as if the pass were complete.
             raise RuntimeError("a map raised StopIteration") from error
         return finish(items) if finish else items

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..collate import PadCollate
+from ..collate import PLAIN, PadCollate
 from ..columns import Columns, side_name, to_records
 from ..errors import RowError, SchemaError
 from ..lazy import lazy, without_lazy
@@ -21,8 +21,6 @@ from ..plan.steps import Tail
 from ..sources.base import Source
 from ..sources.transforms import Map, named
 from ..storage.scratch import Memo
-
-_PLAIN = PadCollate()
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +72,7 @@ class Pipeline:
         """The item of each step."""
         columns = self.source.draw(work.ids, None, work.seeds)
         features = {} if all(column.loose for column in columns.values()) else self.source.features
-        packing, padding = self.settings.packing, (self.collate or _PLAIN).padding
+        packing, padding = self.settings.packing, (self.collate or PLAIN).padding
         try:
             if self.settings.budget and self.source.has_maps:
                 self._check_lengths(columns, work.ids)
@@ -125,7 +123,7 @@ class _Facts:
     def lengths(self, name: str, ids: np.ndarray) -> np.ndarray:
         lengths, packing = self.source.lengths(name)[ids], self.settings.packing
         if not packing:
-            return (self.collate or _PLAIN).padding.width(name, lengths)
+            return (self.collate or PLAIN).padding.width(name, lengths)
         self.source.check_names(packing.names)
         if not packing.split and len(ids) and lengths.max() > packing.size:
             cause = f"has length {lengths.max()}, but a row holds {packing.size}; pass split=True, or use filter_length"
