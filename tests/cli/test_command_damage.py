@@ -78,3 +78,10 @@ def test_verify_decodes_the_formats_that_have_no_checksum(run):
     Path("d.mindrecord").write_bytes(data.replace(b"word07", b"\xfford07").replace(b"word31", b"\xfford31"))
     (found,) = run("verify", "d.mindrecord", "--json", code=1).lines
     assert ([damage["record"] for damage in found["damage"]], found["intact_records"]) == ([7, 31], 38)
+
+
+def test_damage_is_left_out_of_a_conversion_but_never_out_of_verify(run):
+    Path("a.csv").write_text("x,y\n1,2\n3\n4,5\n")
+    assert "left out 1" in run("convert", "a.csv", "a.tfrecord", "-o", "skip_damaged=1").stderr
+    assert run("count", "a.tfrecord").stdout == "2\n"
+    run("verify", "a.csv", "-o", "skip_damaged=1", code=2)

@@ -20,6 +20,7 @@ import struct
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -105,11 +106,12 @@ def check_csv(rng, path):
     path.write_bytes(data)
     if rng.random() < 0.4:
         options = {"skip": rng.randrange(2), "quote": rng.choice(['"', None]), "na_value": rng.choice(["a", ()])}
+        options["skip_damaged"] = rng.choice([0, 9])
         features = rng.choice([None, ["b"], {"a": Feature(rng.choice(["int8", "uint64", "float16"]), default=1)}])
-        records(CsvSource.open(path, features, rng.choice([None, True, False]), **options), rng)
+        records(CsvSource.open(path, features, header=rng.choice([None, True, False]), **options), rng)
         return
     features = dict.fromkeys("abcde"[:width], Feature("bytes", default=b""))
-    found = records(CsvSource.open(path, features, list(features), delimiter, empty_rows="keep"), rng)
+    found = records(CsvSource.open(path, features, header=list(features), delimiter=delimiter, empty_rows="keep"), rng)
     if not re.search(rb'(^|[,;\t\r\n\xbf]) |" ', data):  # Where we are more lenient.
         text = io.StringIO(data.removeprefix(BOM).decode("latin-1"), newline="")
         wanted = [row for row in csv.reader(text, delimiter=delimiter) if len(row) == width or any(row)]
@@ -125,11 +127,13 @@ def check_libsvm(rng, path):
     multilabel, dense = rng.random() < 0.3, rng.random() < 0.3
     data = mutated(rng, "\n".join(line() for _ in range(rng.randrange(6))).encode())
     path.write_bytes(data)
+    options = {"dense": dense, "multilabel": multilabel}
     if rng.random() < 0.2:
+        options["skip_damaged"] = rng.choice([0, 9])
         dtype = rng.choice(["int8", "uint64", "int64", "float16", "bool"])
-        records(LibSVMSource.open(path, 40, dtype, None, dense, rng.random() < 0.5, multilabel), rng)
+        records(LibSVMSource.open(path, 40, dtype, zero_based=rng.random() < 0.5, **options), rng)
         return
-    found = records(LibSVMSource.open(path, 40 if dense else None, "float64", "float64", dense, True, multilabel), rng)
+    found = records(LibSVMSource.open(path, 40 if dense else None, "float64", "float64", **options), rng)
     lines = [words for line in physical_lines(data) if (words := line.partition(b"#")[0].split())]
     assert len(found) == len(lines)
     for record, words in zip(found, lines) if b"true" not in data else ():
@@ -181,6 +185,7 @@ def fuzz(folder, seed, inputs=None, seconds=None, watch=lambda: None):
             mock.patch.dict(os.environ, TORCHREC_IO_CACHE=str(folder / "cache")),
             mock.patch.object(scanning, "CHUNK", rng.choice([1, 7, 50, 1 << 20])),
             mock.patch.object(csv_header, "SAMPLE", 20),
+            warnings.catch_warnings(action="ignore", category=UserWarning),
         ):
             try:
                 check(rng, path)

@@ -191,3 +191,71 @@ def test_empty_rows_that_start_a_file_without_a_header_are_kept(tmp_path, text, 
     (tmp_path / "data.csv").write_text(text)
     features = dict.fromkeys("ab", rio.Feature("int64", default=-1))
     assert [record["a"] for record in rio.CsvDataset(tmp_path / "data.csv", features, header=["a", "b"])] == expected
+
+
+def column(*values):
+    return "x\n" + "".join(f"{value}\n" for value in values)
+
+
+@pytest.mark.parametrize(
+    ("values", "word"),
+    [
+        ([1, 2, 3, "unknown", 4, 5], "unknown"),
+        ([0.5] * 300 + ["1O.5"] * 3, "1O.5"),
+        ([0.5] * 30 + ["n.a."] * 3, "n.a."),
+    ],
+)
+def test_a_stray_word_does_not_turn_numbers_into_text(table, values, word):
+    files = column(7, 8), column(*values)
+    with pytest.raises(rio.SchemaError, match=rf"-1\.csv, line {values.index(word) + 2}.*'x'.*na_value='{word}'"):
+        list(table(*files))
+    assert table(*files, na_value=word).features["x"].optional
+    assert table(*files, features={"x": Feature(str)}).head(1) == [{"x": "7"}]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [*range(500, 900), "C536"],
+        ["01067", *range(80331, 80400), "none"],
+        [*range(1, 23), "X", "Y"],
+        [2, 4, "more"] * 50,
+        [250.01, 401.9] * 50 + ["V45"] * 5,
+    ],
+)
+def test_codes_that_are_mostly_digits_are_text(table, values):
+    assert [record["x"] for record in table(column(*values))] == list(map(str, values))
+
+
+def test_words_in_another_file_make_a_column_text(table):
+    assert table(column(*range(9), "a"), column("b", "c")).features == {"x": Feature(str)}
+
+
+SALES = "id,item,count,price\n1,a,2,0.5\n2,b,1,1.25\n3,c,3,2\n4,d,2,1\n5,e,2,0.25\n"
+
+
+@pytest.mark.parametrize("last", ["Total,,10,5", ",Grand total:,10,1", ",,10,5.0", "ИТОГО,,,", ",all,10,5"])
+def test_a_row_of_totals_is_no_record(table, last):
+    ds, clean = table(f"{SALES}{last}\n"), plain(list(table(SALES)))
+    with pytest.raises(rio.SchemaError, match=r"0\.csv, record 5, line 7.*totals.*slice\(0, -1\).*Feature"):
+        list(ds.shuffle())
+    assert plain(list(ds.slice(0, -1))) == clean
+    with pytest.warns(UserWarning, match="left out 2.*totals"):
+        assert plain(list(table(*[f"{SALES}{last}"] * 2, skip_damaged=2))) == clean * 2
+    assert len(list(table(SALES + last, features={"count": Feature("int8", default=0)}))) == 6
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,x\n1,a\n2,b\n3,\n",
+        SALES + "6,f,10,5\n",
+        "firm,sales\nShell,380\nBP,240\nTotal,260\n",
+        column(1, -1, 1, -1, 1, 1),
+        column(0, 0, 0, 0, 0, 0),
+        column(1, 1, 2, 4, 8, 16, 32),
+        column(1, 2, 3, 4, "inf", "inf"),
+    ],
+)
+def test_a_real_last_row_is_kept(table, content):
+    assert len(list(table(content))) == content.count("\n") - 1

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+import click
 import numpy as np
 
 from ..cores import usable_cores
@@ -52,6 +53,8 @@ class Findings:
 
 
 def verify(given: Input, as_json: bool) -> None:
+    if "skip_damaged" in given.options:
+        raise click.UsageError("verify reports all damage, so it takes no skip_damaged")
     found, files, kind = Findings(), [], given.kind
     try:
         source = given.complete().open()

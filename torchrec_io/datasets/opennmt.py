@@ -16,10 +16,22 @@ class SequenceRecordDataset(Dataset):
     Args:
         files: a path, a glob, a directory, `name@N`, a URL, or a list of those.
         with_ids: also give `id`, the utterance id that `convert.ark_to_records` stores.
+        skip_damaged: leave out up to this many damaged records, with a warning, instead of raising.
         storage_options: for fsspec, if `files` are URLs.
     """
 
     def __init__(
-        self, files: Files, *, with_ids: bool = False, storage_options: Mapping[str, Any] | None = None
+        self,
+        files: Files,
+        *,
+        with_ids: bool = False,
+        skip_damaged: int = 0,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(SequenceRecordSource.open(files, with_ids, storage_options))
+        self._files = SequenceRecordSource.open(files, with_ids, storage_options).skipping(skip_damaged)
+        super().__init__(self._files)
+
+    @property
+    def damaged(self) -> list[str]:
+        """The place and cause of everything that `skip_damaged` left out."""
+        return self._files.damaged

@@ -10,10 +10,22 @@ from ..storage.paths import Files
 from ..text.csv import CsvSource
 from ..text.libsvm import LibSVMSource
 from ..text.lines import TextLineSource
+from ..text.scanning import TextSource
 from .base import Dataset
 
 
-class TextLineDataset(Dataset):
+class _TextDataset(Dataset):
+    def __init__(self, source: TextSource) -> None:
+        self._files = source
+        super().__init__(source)
+
+    @property
+    def damaged(self) -> list[str]:
+        """The place and cause of everything that `skip_damaged` left out."""
+        return self._files.damaged
+
+
+class TextLineDataset(_TextDataset):
     """`{"text": line}` for each line of text files, plain or compressed. Empty lines are kept.
 
     Args:
@@ -21,6 +33,7 @@ class TextLineDataset(Dataset):
         skip: leave out this many lines at the start of each file.
         comment: leave out the lines that start with this.
         encoding: the files' encoding, or None to get `bytes`.
+        skip_damaged: leave out up to this many records that cannot be read, with a warning, instead of raising.
         storage_options: for fsspec, if `files` are URLs.
     """
 
@@ -31,12 +44,13 @@ class TextLineDataset(Dataset):
         comment: str | bytes | None = None,
         *,
         encoding: str | None = "utf-8",
+        skip_damaged: int = 0,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(TextLineSource.open(files, skip, comment, encoding, storage_options))
+        super().__init__(TextLineSource.open(files, skip, comment, encoding, skip_damaged, storage_options))
 
 
-class CsvDataset(Dataset):
+class CsvDataset(_TextDataset):
     """The rows of CSV files, plain or compressed, as dicts. Columns are matched by name, in any order.
 
     Args:
@@ -53,6 +67,7 @@ class CsvDataset(Dataset):
         skip: leave out this many lines above each file's header.
         empty_rows: `"skip"` or `"keep"` rows such as `,,`. By default they raise, unless every feature has a default.
         encoding: the files' encoding.
+        skip_damaged: leave out up to this many records that cannot be read, with a warning, instead of raising.
         storage_options: for fsspec, if `files` are URLs.
     """
 
@@ -70,13 +85,28 @@ class CsvDataset(Dataset):
         skip: int = 0,
         empty_rows: str | None = None,
         encoding: str = "utf-8",
+        skip_damaged: int = 0,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        options = header, delimiter, na_value, float_dtype, decimal, quote, skip, empty_rows, encoding
-        super().__init__(CsvSource.open(files, features, *options, storage_options))
+        source = CsvSource.open(
+            files,
+            features,
+            header=header,
+            delimiter=delimiter,
+            na_value=na_value,
+            float_dtype=float_dtype,
+            decimal=decimal,
+            quote=quote,
+            skip=skip,
+            empty_rows=empty_rows,
+            encoding=encoding,
+            skip_damaged=skip_damaged,
+            storage_options=storage_options,
+        )
+        super().__init__(source)
 
 
-class LibSVMDataset(Dataset):
+class LibSVMDataset(_TextDataset):
     """`label`, `indices` and `values` for each line of LibSVM files, and `qid` if they have it.
 
     Indices come sorted, and the values of a repeated index are added up.
@@ -89,6 +119,7 @@ class LibSVMDataset(Dataset):
         dense: give `values` as `num_features` numbers, and no `indices`.
         zero_based: indices are used as written. If False they count from 1, and 1 is subtracted.
         multilabel: `label` is a list, written with commas.
+        skip_damaged: leave out up to this many records that cannot be read, with a warning, instead of raising.
         storage_options: for fsspec, if `files` are URLs.
     """
 
@@ -102,7 +133,18 @@ class LibSVMDataset(Dataset):
         dense: bool = False,
         zero_based: bool = True,
         multilabel: bool = False,
+        skip_damaged: int = 0,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        options = dtype, label_dtype, dense, zero_based, multilabel
-        super().__init__(LibSVMSource.open(files, num_features, *options, storage_options))
+        source = LibSVMSource.open(
+            files,
+            num_features,
+            dtype,
+            label_dtype,
+            dense=dense,
+            zero_based=zero_based,
+            multilabel=multilabel,
+            skip_damaged=skip_damaged,
+            storage_options=storage_options,
+        )
+        super().__init__(source)

@@ -19,8 +19,7 @@ class TFRecordDataset(Dataset):
         features: None to infer all features, a list of names to infer those, or a dict of `Feature`s, in which the
             entry `...: ...` infers the rest.
         raw: give `{"record": bytes}` for each payload, whatever it holds.
-        skip_damaged: leave out up to this many damaged records, with a warning, instead of
-            raising. `damaged` lists them.
+        skip_damaged: leave out up to this many damaged records, with a warning, instead of raising.
         index: the index files of DALI or of the `tfrecord` package, one for each data file and spelled as `files` is.
             With `raw` or a `Feature` for every name they save the scan. They are checked against the data.
         storage_options: for fsspec, if `files` are URLs.

@@ -68,7 +68,7 @@ def overview(source: Source, count: int) -> Overview:
         found.problem = error
         if type(source) is TFRecordSource and is_not_example(error):
             with contextlib.suppress(Exception):
-                _look(TFRecordSource(source.files, None), count, found)
+                _look(TFRecordSource(source.files, None, source.skip_damaged), count, found)
                 found.raw, found.problem = True, None
     return found
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 import numpy as np
 
+from ..arguments import whole_number
 from ..columns import Columns, owner
-from ..errors import CorruptRecordError, Place, RowError
+from ..errors import CorruptRecordError, Place, RecordError, RowError
 from ..lazy import lazy, without_lazy
 from ..plan.order import Layout
 from ..storage import cache
@@ -26,6 +28,9 @@ class FileSource(Source):
 
     has_checksums = False
     """Whether `decode` notices any damage. If not, a copy in the cache is checked before it is first used."""
+
+    skip_damaged = 0
+    """How many records `scan` may leave out. Its summary then lists `[message, records]` under `"damaged"`."""
 
     def __init__(self, files: Sequence[DataFile]) -> None:
         super().__init__()
@@ -62,6 +67,30 @@ class FileSource(Source):
     def decode(self, ids: np.ndarray, names: Sequence[str]) -> Columns:
         """`read`, except that a fault is raised as a `RowError`."""
 
+    def skipping(self, most: int) -> Self:
+        """Set `skip_damaged` on a source that has not been used yet."""
+        self.skip_damaged = whole_number(most, "skip_damaged")
+        return self
+
+    def check_damage(self, count: int, error: RecordError) -> None:
+        """Raise `error` if it brings the damaged records to more than are allowed."""
+        if count > self.skip_damaged:
+            if self.skip_damaged:
+                error.args = (f"{error}; that is more damage than skip_damaged={self.skip_damaged} allows",)
+            raise error
+
+    @lazy
+    def damaged(self) -> list[str]:
+        """The place and cause of what was left out. Each file was scanned alone, so their total is checked here."""
+        found, count = [], 0
+        for summary in self.index.each_summary() if self.skip_damaged else ():
+            for message, records in summary["damaged"]:
+                self.check_damage(count := count + records, CorruptRecordError(message))
+                found.append(message)
+        if found:
+            warnings.warn(f"left out {count} damaged record(s); the first: {found[0]}", stacklevel=2)
+        return found
+
     @lazy
     def index(self) -> Index:
         return Index.of(self.files, self) if self.sampled is None else Index.of_start(self.files, self, self.sampled)
@@ -91,6 +120,7 @@ class FileSource(Source):
 
     @lazy
     def layout(self) -> Layout:
+        _ = self.damaged
         return Layout(self.index.counts, self.index.sizes, self.index.is_staged)
 
     @property

@@ -70,7 +70,7 @@ class Cells(NamedTuple):
 
 
 def find_rows(chunk: Chunk, at: int, dialect: Dialect, most: int | None = None) -> Rows:
-    """The whole rows from `at` on. One with a fault in its quotes is the last. Line ends that end the file are none."""
+    """The whole rows from `at` on. One with a fault in its quotes is one line. Line ends that end the file are none."""
     size = min(chunk.size - at, most or chunk.size)
     (starts, widths), empty = np.empty((2, size), np.int64), np.empty(size, np.uint8)
     count, end = _find_rows(
@@ -153,12 +153,12 @@ def _find_rows(
         end -= 1
     while at < end and count < len(starts):
         stop, widths[count], empty[count] = _row(buffer, at, end, layout, 0, nowhere, nowhere, no_flags, 0)
+        if widths[count] == STRAY or (widths[count] == UNCLOSED and is_last):
+            stop = find_any(buffer, at, end, LF, CR, CR)
         if stop == end and not is_last:
             break
         starts[count] = at
         count += 1
-        if widths[count - 1] < 0:
-            break
         at = stop
         while at < end and load8(buffer, at) == CR:
             at += 1

@@ -53,9 +53,11 @@ class LibSVMSource(TextSource):
         num_features: int | None = None,
         dtype: Any = "float32",
         label_dtype: Any = None,
+        *,
         dense: bool = False,
         zero_based: bool = True,
         multilabel: bool = False,
+        skip_damaged: int = 0,
         storage_options: Any = None,
     ) -> LibSVMSource:
         if zero_based not in (True, False):
@@ -63,10 +65,10 @@ class LibSVMSource(TextSource):
         if dense or num_features is not None:
             num_features = whole_number(num_features, "num_features", 1)
         found = find_files(files, storage_options=storage_options)
-        return cls(found, num_features, dtype, label_dtype, dense, zero_based, multilabel)
+        return cls(found, num_features, dtype, label_dtype, dense, zero_based, multilabel).skipping(skip_damaged)
 
     @property
-    def index_key(self) -> Any:
+    def scanner_key(self) -> Any:
         return "libsvm", _INDEX_VERSION, self._multilabel
 
     def scanner(self) -> Scanner:
@@ -74,7 +76,7 @@ class LibSVMSource(TextSource):
 
     @lazy
     def features(self) -> dict[str, Feature]:
-        summaries = self.index.summaries
+        summaries = self.summaries
         for first, summary in zip(self.index.firsts.tolist(), summaries):
             for index, record in summary["extremes"]:
                 if cause := self._outside(index):
@@ -131,7 +133,8 @@ class _LibSVMScanner(Scanner):
 
     def inspect(self, records: Blobs, base: int) -> None:
         rows = _parse(records, self._multilabel)
-        rows.labels.typed(_FLOAT64), rows.values.typed(_FLOAT64)
+        for part in rows.labels, rows.values:
+            part.typed(_FLOAT64)
         self._queries += len(rows.queries.typed(_INT64))
         self._fractions |= bool((rows.labels.numbers.kinds & FLOAT).any())
         if len(rows.indices):

@@ -10,13 +10,11 @@ import numpy as np
 from ..arguments import whole_number
 from ..blobs import Blobs
 from ..columns import Column, Columns, objects
-from ..errors import RowError
 from ..features import Feature
 from ..lazy import lazy
 from ..native.delimiters import find_any
 from ..native.jit import I64, U8, I64Out, gil_kernel
 from ..native.memory import load8
-from ..plan.order import groups
 from ..storage.paths import DataFile, Files, find_files
 from .decoding import codec_name, decoded, is_decodable
 from .scanning import CR, LF, Chunk, Scanner, TextFault, TextSource, whole_lines
@@ -36,15 +34,17 @@ class TextLineSource(TextSource):
         skip: int = 0,
         comment: str | bytes | None = None,
         encoding: str | None = "utf-8",
+        skip_damaged: int = 0,
         storage_options: Any = None,
     ) -> TextLineSource:
         if comment is not None and not (isinstance(comment, str | bytes) and comment):
             raise ValueError(f"comment must be the text that comment lines start with, or None, not {comment!r}")
         codec = None if encoding is None else codec_name(encoding)
-        return cls(find_files(files, storage_options=storage_options), whole_number(skip, "skip"), comment, codec)
+        found = find_files(files, storage_options=storage_options)
+        return cls(found, whole_number(skip, "skip"), comment, codec).skipping(skip_damaged)
 
     @property
-    def index_key(self) -> Any:
+    def scanner_key(self) -> Any:
         return "lines", _INDEX_VERSION, self._skip, self._comment, self.encoding
 
     def scanner(self) -> Scanner:
@@ -57,15 +57,11 @@ class TextLineSource(TextSource):
     def decode(self, ids: np.ndarray, names: Sequence[str]) -> Columns:
         files, starts, sizes = self.index.ranges(ids)
         records = self.index.reader.gather(files, starts, sizes)
-        if self.encoding not in ("utf-16", "utf-32"):
-            return {"text": Column(_lines(records, self.encoding))}
-        texts, rows = np.empty(len(ids), object), np.arange(len(ids))
-        for file, where in groups(files):  # Each file has its own byte order.
-            try:
-                texts[where] = _lines(records[where], self.index.summaries[file])
-            except RowError as error:
-                raise RowError(rows[where][error.row], error.cause, kind=error.kind) from None
-        return {"text": Column(texts)}
+        if not _is_wide(self.encoding):
+            return {"text": Column(decoded(_first_lines(records), self.encoding))}
+        # Each file has its own byte order. The scan has checked the first lines, so only what follows can be replaced.
+        texts = (str(data, self.summaries[file], "replace") for data, file in zip(records.objects(), files.tolist()))
+        return {"text": Column(objects([text.partition("\n")[0].rstrip("\r") for text in texts]))}
 
 
 class _LineScanner(Scanner):
@@ -95,19 +91,20 @@ class _LineScanner(Scanner):
 
     def inspect(self, records: Blobs, base: int) -> None:
         if self._codec and not is_decodable(records.buffer[records.starts[0] : records.stops[-1]], self._codec):
-            _lines(records, self._codec)
+            decoded(records if _is_wide(self._codec) else _first_lines(records), self._codec)
 
     def summary(self) -> Any:
         return self._codec
 
 
-def _lines(records: Blobs, codec: str | None) -> np.ndarray:
-    """The first line of each record, without its end. Raises `RowError`."""
-    if codec and "\n".encode(codec) != b"\n":
-        return objects([text.partition("\n")[0].rstrip("\r") for text in decoded(records, codec)])
+def _is_wide(codec: str | None) -> bool:
+    return codec is not None and "\n".encode(codec) != b"\n"
+
+
+def _first_lines(records: Blobs) -> Blobs:
     stops = np.empty(len(records), np.int64)
     _find_ends(records.buffer, records.starts, records.stops, stops)
-    return decoded(Blobs(records.buffer, records.starts, stops), codec)
+    return Blobs(records.buffer, records.starts, stops)
 
 
 @gil_kernel

@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from isal import isal_zlib
 
 from ..blobs import Blobs
 from ..errors import CorruptRecordError, Place, RecordError, RowError
-from ..mapping import map_file
+from ..lazy import lazy
 from ..native.memory import SLACK
 from ..sources.files import FileSource
 from ..storage import cache
@@ -60,7 +61,10 @@ class Scanner(ABC):
 
     @abstractmethod
     def inspect(self, records: Blobs, base: int) -> None:
-        """Check and sum up the records just found, whose buffer lies at `base` in the file. Raises `RowError`."""
+        """Check and sum up a run of the records just found, whose buffer lies at `base` in the file.
+
+        If it raises `RowError` it has summed up nothing, and may be given the other records again.
+        """
 
     @abstractmethod
     def summary(self) -> Any:
@@ -68,12 +72,26 @@ class Scanner(ABC):
 
 
 class TextSource(FileSource):
-    """A record's range runs to the next record, so it includes any comments and blank lines that follow it."""
+    """A record's range runs to the next record, so it includes the lines after it that were left out."""
 
     encoding: str | None = "utf-8"
 
+    @property
+    @abstractmethod
+    def scanner_key(self) -> Any:
+        """The format, its version and every option that the scanner depends on."""
+
     @abstractmethod
     def scanner(self) -> Scanner: ...
+
+    @property
+    def index_key(self) -> Any:
+        return (self.scanner_key, self.skip_damaged) if self.skip_damaged else self.scanner_key
+
+    @lazy
+    def summaries(self) -> list[Any]:
+        """The scanner's summary of each file."""
+        return [summary["intact"] if self.skip_damaged else summary for summary in self.index.each_summary()]
 
     def compression(self, file: DataFile) -> str | None:
         return detect_compression(file)
@@ -82,6 +100,7 @@ class TextSource(FileSource):
         scanner, start = self.scanner(), stream.read(4)
         base, codec = byte_order_mark(start) if self.encoding or start.startswith(codecs.BOM_UTF8) else (0, None)
         rest, crc, count, is_last = np.frombuffer(start, np.uint8)[base:], isal_zlib.crc32(start), 0, False
+        faults: list[tuple[int, RowError]] = []  # Each with its offset, and its row among all of the file's.
         with tempfile.SpooledTemporaryFile(_OFFSETS_IN_MEMORY, dir=None if most else str(cache.directory())) as offsets:
             try:
                 scanner.begin(codec)
@@ -92,17 +111,28 @@ class TextSource(FileSource):
                     chunk = _extended(rest, stream, base)
                     crc = isal_zlib.crc32(chunk.buffer[len(rest) : chunk.size].data, crc)
                     starts, used = scanner.find(chunk)
-                    if len(starts):
-                        scanner.inspect(Blobs(chunk.buffer, starts, np.append(starts[1:], used)), base)
-                        offsets.write((starts + base).data)
+                    records, first = Blobs(chunk.buffer, starts, np.append(starts[1:], used)), count + len(faults)
+                    for error in _refused(scanner, records, base, first):
+                        faults.append((base + int(starts[error.row - first]), error))
+                        if len(faults) > self.skip_damaged:
+                            self.check_damage(len(faults), *self._placed(file, faults[-1:]))
+                    starts = np.delete(starts, [error.row - first for _, error in faults[first - count :]])
+                    offsets.write((starts + base).data)
                     count, base, is_last = count + len(starts), base + used, chunk.is_last
                     rest = chunk.buffer[used : chunk.size]
             except TextFault as fault:
                 raise CorruptRecordError(fault.cause, self.place_at(file, base + fault.at)) from None
-            except RowError as error:
-                raise error.at(self.place_at(file, base + int(starts[error.row]), count + error.row)) from None
             offsets.write(np.array([base], np.int64).data)
-            return FileScan(_contents(offsets), f"{crc:x}-{base}-{count}", scanner.summary())
+            digest, summary = f"{crc:x}-{base}-{count}", scanner.summary()
+            if self.skip_damaged:
+                faults.sort(key=lambda fault: fault[0])
+                digest += "".join(f"-{error.row}" for _, error in faults)
+                summary = {"intact": summary, "damaged": [[str(error), 1] for error in self._placed(file, faults)]}
+            return FileScan(_contents(offsets), digest, summary)
+
+    def _placed(self, file: DataFile, faults: list[tuple[int, RowError]]) -> list[RecordError]:
+        lines = self._line_numbers(file, [offset for offset, _ in faults])
+        return [error.at(Place(file.path, error.row, offset, line)) for (offset, error), line in zip(faults, lines)]
 
     def place(self, record: int) -> Place:
         found = super().place(record)
@@ -110,16 +140,34 @@ class TextSource(FileSource):
         return self.place_at(file, found.offset or 0, found.record)
 
     def place_at(self, file: DataFile, offset: int, record: int | None = None) -> Place:
-        """Counts the lines up to `offset`. Only messages need that, so the index does not hold them."""
+        return Place(file.path, record, offset, *self._line_numbers(file, [offset]))
+
+    def _line_numbers(self, file: DataFile, offsets: Sequence[int]) -> Iterator[int | None]:
+        """The lines of ascending offsets. Only messages need them, so the index does not hold them."""
         decoder = codecs.getincrementaldecoder(self.encoding or "latin-1")("replace")
-        feeds = returns = 0
+        feeds = returns = at = done = 0
         with contextlib.suppress(OSError, RecordError, UnicodeError), open_plain(file, self.compression(file)) as plain:
-            for at in range(0, offset, CHUNK):
-                text = decoder.decode(plain.read(min(CHUNK, offset - at)))
-                feeds += text.count("\n")
-                returns += 0 if feeds else text.count("\r")
-            return Place(file.path, record, offset, 1 + (feeds or returns))
-        return Place(file.path, record, offset)
+            for offset in offsets:
+                for start in range(at, offset, CHUNK):
+                    text = decoder.decode(plain.read(min(CHUNK, offset - start)))
+                    feeds += text.count("\n")
+                    returns += 0 if feeds else text.count("\r")
+                at, done = offset, done + 1
+                yield 1 + (feeds or returns)
+        yield from [None] * (len(offsets) - done)
+
+
+def _refused(scanner: Scanner, records: Blobs, base: int, first: int) -> Iterator[RowError]:
+    """Have the scanner inspect the records in order, and give their faults, with rows counted from `first`."""
+    try:
+        if len(records):
+            scanner.inspect(records, base)
+    except RowError as error:
+        row, middle = error.row, (error.row + 1 + len(records)) // 2  # In halves, or many faults take square time.
+        yield RowError(first + row, error.cause, error.feature, error.kind)
+        yield from _refused(scanner, records[:row], base, first)
+        yield from _refused(scanner, records[row + 1 : middle], base, first + row + 1)
+        yield from _refused(scanner, records[middle:], base, first + middle)
 
 
 def whole_lines(chunk: Chunk, codec: str = "utf-8") -> tuple[np.ndarray, int]:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..arguments import whole_number
 from ..blobs import Blobs
 from ..columns import Column, Columns
 from ..cuts import Cut
@@ -46,7 +44,7 @@ class TFRecordSource(FileSource):
         given: GivenIndexes | None = None,
     ) -> None:
         super().__init__(files)
-        self.request, self._skip_damaged, self._given = request, skip_damaged, given
+        self.request, self.skip_damaged, self._given = request, skip_damaged, given
         self._known_keys: Keys | None = None  # Lets each file start from the keys that the last one found.
 
     @classmethod
@@ -66,7 +64,7 @@ class TFRecordSource(FileSource):
         request = None if raw else Request.parse(features)
         found = find_files(files, NOT_TFRECORD, storage_options)
         given = None if index is None else GivenIndexes(index, found, storage_options)
-        return cls(found, request, whole_number(skip_damaged, "skip_damaged"), given)
+        return cls(found, request, given=given).skipping(skip_damaged)
 
     @property
     def _to_infer(self) -> list[str] | None:
@@ -77,12 +75,12 @@ class TFRecordSource(FileSource):
 
     @property
     def index_key(self) -> Any:
-        return "tfrecord", _INDEX_VERSION, self._to_infer, self._skip_damaged, self._given and self._given.key
+        return "tfrecord", _INDEX_VERSION, self._to_infer, self.skip_damaged, self._given and self._given.key
 
     @property
     def saved_keys(self) -> Sequence[Any]:
         """An index that has inferred every feature serves any request."""
-        every = ("tfrecord", _INDEX_VERSION, None, self._skip_damaged, None)
+        every = ("tfrecord", _INDEX_VERSION, None, self.skip_damaged, None)
         return [] if self._given else [self.index_key] + [every] * (self._to_infer is not None)
 
     def save_index(self) -> list[str]:
@@ -98,14 +96,15 @@ class TFRecordSource(FileSource):
         wanted = self._to_infer
         summarizer = None if wanted == [] else Summarizer(file.path, wanted, self._known_keys)
         offsets, damaged, end, digest = [], list[Any](), 0, 0
-        count, largest, check_payloads = 0, 0, bool(summarizer or self._skip_damaged)
-        for found in framing.scan(stream, file.path, check_payloads, resume=bool(self._skip_damaged)):
+        count, largest, check_payloads = 0, 0, bool(summarizer or self.skip_damaged)
+        for found in framing.scan(stream, file.path, check_payloads, resume=bool(self.skip_damaged)):
             if isinstance(found, framing.Damage):
-                if found.size is None or len(damaged) >= self._skip_damaged:
-                    raise self._too_damaged(found.error) if found.size else found.error
+                if found.size is None:
+                    raise found.error
+                self.check_damage(len(damaged) + 1, found.error)
                 damaged.append([f"{found.error} ({found.size} bytes left out)", found.size if found.is_stretch else 0])
                 continue
-            if self._skip_damaged:
+            if self.skip_damaged:
                 largest = max(largest, int(np.diff(found.offsets, append=found.end).max()))
             if summarizer:
                 with _placing(file, found):
@@ -122,23 +121,6 @@ class TFRecordSource(FileSource):
         if self._given and most is None:
             self._given.check(file, scanned.offsets)
         return scanned
-
-    def _too_damaged(self, error: CorruptRecordError) -> CorruptRecordError:
-        if self._skip_damaged:
-            error.args = (f"{error}; that is more damage than skip_damaged={self._skip_damaged} allows",)
-        return error
-
-    @lazy
-    def damaged(self) -> list[str]:
-        found, count = [], 0
-        for summary in self.index.each_summary():
-            for message, records in summary["damaged"]:
-                if (count := count + records) > self._skip_damaged:
-                    raise self._too_damaged(CorruptRecordError(message))
-                found.append(message)
-        if found:
-            warnings.warn(f"left out {count} damaged record(s); the first: {found[0]}", stacklevel=2)
-        return found
 
     @lazy
     def seen(self) -> dict[str, Seen]:
@@ -161,7 +143,6 @@ class TFRecordSource(FileSource):
 
     @lazy
     def _decoders(self) -> dict[tuple[str, ...], Decoder]:
-        _ = self.damaged
         self._check_lists_exist()
         return {}
 
