@@ -1,1 +1,1 @@
-"""Lines, CSV and LibSVM, beside tf.data and scikit-learn."""
+"""Lines, CSV and LibSVM, beside tf.data, scikit-learn and plain Python."""

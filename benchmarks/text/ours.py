@@ -9,11 +9,7 @@ from torch.utils.data import DataLoader
 from torchrec_io import CsvDataset, Feature, LibSVMDataset, TextLineDataset, pad_collate
 
 from ..job import Job
-from .workloads import BATCH, NUM_FEATURES, tally
-
-
-def _tally_pairs(batch: dict[str, Any]) -> tuple[int, float]:
-    return len(batch["label"]), sum(float(batch[name].double().sum()) for name in ("label", "indices", "values"))
+from .workloads import BATCH, NUM_FEATURES, tally, tally_pairs
 
 
 def dataset(name: str, folder: str) -> Any:
@@ -33,4 +29,4 @@ def read(name: str, folder: str, interface: str = "batches", workers: int = 0) -
         "indexed": lambda: DataLoader(ds.indexed(), BATCH, shuffle=True, collate_fn=pad_collate, num_workers=workers),
     }
     loader = make[interface]()
-    return Job(lambda: loader, _tally_pairs if name.startswith("libsvm") else tally)
+    return Job(lambda: loader, tally_pairs if name.startswith("libsvm") else tally)

@@ -36,8 +36,11 @@ def main(name: str) -> None:
 
 def interfaces(name: str) -> None:
     """The other ways to read: with workers, and with the DataLoader doing the batching."""
-    found = {"batches, 2 workers": ours(name, workers=2), **{way: ours(name, way) for way in ("records", "indexed")}}
-    compare(f"{name}, other interfaces", found, peer(name))
+    compare(f"{name}, 2 workers", {"batches": ours(name, workers=2)}, peer(name))
+    for workers in (0, 2):
+        found = {way: ours(name, way, workers) for way in ("records", "indexed")}
+        plain = measure(None, f"{HERE}.with_python:read", name=name, folder=folder_of(name), workers=workers)
+        compare(f"{name}, batched by the DataLoader, {workers} workers", found, {"plain Python": plain})
 
 
 def large(name: str) -> None:

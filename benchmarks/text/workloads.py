@@ -79,6 +79,11 @@ def write(name: str, folder: Path) -> None:
                 out.writelines([block] * workload.copies)
 
 
+def tally_pairs(batch: dict[str, Any]) -> tuple[int, float]:
+    """For a batch of LibSVM lines as tensors."""
+    return len(batch["label"]), sum(float(batch[name].double().sum()) for name in ("label", "indices", "values"))
+
+
 def tally(batch: dict[str, Any]) -> tuple[int, float]:
     """For a batch of lines or CSV rows: its rows, and the sum of its numbers and of its strings' sizes."""
 
