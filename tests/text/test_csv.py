@@ -193,6 +193,12 @@ def test_empty_rows_that_start_a_file_without_a_header_are_kept(tmp_path, text, 
     assert [record["a"] for record in rio.CsvDataset(tmp_path / "data.csv", features, header=["a", "b"])] == expected
 
 
+@pytest.mark.parametrize("size", range(58, 68))
+def test_fields_of_any_width_beside_quoted_ones(table, size):
+    row = {"a": "x" * size, "b": "y,z", "c": "w" * (3 * size), "d": "v"}
+    assert list(table("a,b,c,d\n" + "\n".join(['{a},"{b}",{c},{d}'.format(**row)] * 2))) == [row] * 2
+
+
 def column(*values):
     return "x\n" + "".join(f"{value}\n" for value in values)
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..blobs import Blobs
 from ..errors import CorruptRecordError, RowError
-from ..native.delimiters import find_any
+from ..native.delimiters import _equal_bits, find_any
 from ..native.jit import I64, U8, I64Out, U8Out, helper, kernel
-from ..native.memory import load8
+from ..native.memory import drop_lowest_one, item, load8, set_item, store8, trailing_zeros
 from .scanning import CR, LF, SPACE, Chunk
 
 # In place of a row's count of fields.
@@ -102,6 +102,14 @@ def _skip_spaces(buffer: U8, at: int, end: int, delimiter: int) -> int:
 
 
 @helper
+def _field_ends(buffer: U8, at: int, delimiter: int) -> int:
+    """A bit for each of 64 bytes that is a delimiter or ends a line."""
+    low = _equal_bits(buffer, at, delimiter) | _equal_bits(buffer, at, LF) | _equal_bits(buffer, at, CR)
+    high = _equal_bits(buffer, at + 32, delimiter) | _equal_bits(buffer, at + 32, LF) | _equal_bits(buffer, at + 32, CR)
+    return low | high << 32
+
+
+@helper
 def _row(
     buffer: U8, at: int, end: int, layouts: I64, layout: int, starts: I64Out, stops: I64Out, escaped: U8Out, first: int
 ) -> tuple[int, int, bool]:
@@ -109,6 +117,7 @@ def _row(
     delimiter, quote = layouts[layout + _DELIMITER], layouts[layout + _QUOTE]
     is_spaced, known = layouts[layout + _SPACED], layouts[layout + _WIDTH]
     width, is_empty = 0, True
+    block, ends = at - 64, 0  # One search serves all the fields of a block, so that none waits for the one before.
     while True:
         start, inner, doubled = at, _skip_spaces(buffer, at, end, delimiter), False
         if inner < end and load8(buffer, inner) == quote:
@@ -121,14 +130,20 @@ def _row(
             at, is_empty = _skip_spaces(buffer, stop + 1, end, delimiter), False
             if at < end and load8(buffer, at) != delimiter and load8(buffer, at) != LF and load8(buffer, at) != CR:
                 return at, STRAY, False
+            block, ends = at + 1 - 64, 0
         else:
-            stop = at = find_any(buffer, at, end, delimiter, LF, CR)
+            while not ends and block + 64 < end:
+                block, ends = block + 64, _field_ends(buffer, block + 64, delimiter)
+            stop = at = min(block + trailing_zeros(ends), end)
+            ends = drop_lowest_one(ends)
             is_empty &= stop == inner
             if is_spaced:
                 start = inner
-        if width < known and layouts[layout + _SLOTS + width] >= 0:
-            cell = first + layouts[layout + _SLOTS + width]
-            starts[cell], stops[cell], escaped[cell] = start, stop, doubled
+        slot = item(layouts, layout + _SLOTS + width) if width < known else -1
+        if slot >= 0:
+            set_item(starts, first + slot, start)
+            set_item(stops, first + slot, stop)
+            store8(escaped, first + slot, doubled)
         width += 1
         if at == end or load8(buffer, at) != delimiter:
             return at, width, is_empty

@@ -12,7 +12,7 @@ from ..blobs import Blobs
 from ..errors import RowError
 from ..features import cast
 from ..native.jit import I64, U8, F64Out, I64Out, U8Out, helper, kernel
-from ..native.memory import load8, load64, multiply, shift_right, trailing_zeros
+from ..native.memory import item, load8, load64, multiply, shift_right, trailing_zeros
 from .decoding import excerpt
 from .scanning import SPACE, TAB
 
@@ -104,7 +104,12 @@ def _parse(
     count, run = 0, len(starts) // max(len(points), 1)
     for row in range(len(points)):
         for i in range(row * run, (row + 1) * run):
-            kinds[i], integers[i], floats[i], is_hard = _field(buffer, starts[i], stops[i], points[row])
+            start, size = item(starts, i), item(stops, i) - item(starts, i)
+            word, digits = _next_digits(buffer, start)
+            if 0 < size <= digits and (size == 1 or word & 15):  # The commonest field by far: a short, plain integer.
+                kinds[i], integers[i], floats[i] = INTEGER, _value_of(word, size), _value_of(word, size)
+                continue
+            kinds[i], integers[i], floats[i], is_hard = _field(buffer, start, start + size, points[row])
             if is_hard:
                 hard[count] = i
                 count += 1
@@ -152,14 +157,10 @@ def _field(buffer: U8, start: int, stop: int, point: int) -> tuple[int, int, flo
 def _digits(buffer: U8, at: int, stop: int, value: int, dropped: int) -> tuple[int, int, int]:
     """Append a run of digits to `value`, eight at a time. Those that would overflow it are counted in `dropped`."""
     while True:
-        word = load64(buffer, at) ^ _ZERO * _ONES
-        others = word & ~(15 * _ONES) | ((word & 15 * _ONES) + 6 * _ONES) & 16 * _ONES
-        count = min(trailing_zeros(others) >> 3, stop - at)
-        if value < _TENS[18 - count]:
-            word = word << 32 - 4 * count << 32 - 4 * count
-            word = shift_right(multiply(word, 1 + (10 << 8)), 8) & 0x00FF00FF00FF00FF
-            word = shift_right(multiply(word, 1 + (100 << 16)), 16) & 0x0000FFFF0000FFFF
-            value = value * _TENS[count] + shift_right(multiply(word, 1 + (10000 << 32)), 32)
+        word, count = _next_digits(buffer, at)
+        count = min(count, stop - at)
+        if value < item(_TENS, 18 - count):
+            value = value * item(_TENS, count) + _value_of(word, count)
         else:
             for k in range(count):
                 digit = word >> 8 * k & 15
@@ -170,6 +171,23 @@ def _digits(buffer: U8, at: int, stop: int, value: int, dropped: int) -> tuple[i
         at += count
         if count < 8:
             return at, value, dropped
+
+
+@helper
+def _next_digits(buffer: U8, at: int) -> tuple[int, int]:
+    """Eight bytes, with each digit as its value, and how many of the first are digits."""
+    word = load64(buffer, at) ^ _ZERO * _ONES
+    others = word & ~(15 * _ONES) | ((word & 15 * _ONES) + 6 * _ONES) & 16 * _ONES
+    return word, trailing_zeros(others) >> 3
+
+
+@helper
+def _value_of(word: int, count: int) -> int:
+    """The number that the first `count` digits of such a word spell."""
+    word = word << 32 - 4 * count << 32 - 4 * count
+    word = shift_right(multiply(word, 1 + (10 << 8)), 8) & 0x00FF00FF00FF00FF
+    word = shift_right(multiply(word, 1 + (100 << 16)), 16) & 0x0000FFFF0000FFFF
+    return shift_right(multiply(word, 1 + (10000 << 32)), 32)
 
 
 @helper
