@@ -172,3 +172,8 @@ def test_every_real_case(run, shared):
     bridge = shared / "tfrecord/tfds_rlds_bridge"
     assert run("count", bridge, "--split", "val").stdout == "3\n"
     assert "choose a --split" in run("convert", bridge, "out", code=2).stderr
+
+
+def test_the_depth_of_an_archive_that_starts_with_an_empty_matrix(run):
+    Path("a.ark").write_text("u1 [ ]\nu2 [\n 1 2 3 ]\n")
+    assert run("inspect", "--json", "a.ark").lines[0]["features"]["tensor"]["shape"] == [None, 3]

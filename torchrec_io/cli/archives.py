@@ -37,7 +37,7 @@ class KaldiSource(Source):
 
     @lazy
     def features(self) -> dict[str, Feature]:
-        matrix = self._entries[0].matrix if self._entries else np.empty((0, 0), np.float32)
+        matrix = next((entry.matrix for entry in self._entries if len(entry.matrix)), np.empty((0, 0), np.float32))
         return {"id": Feature("str"), "tensor": Feature(matrix.dtype, (None, matrix.shape[1]))}
 
     @lazy
