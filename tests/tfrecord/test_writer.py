@@ -129,6 +129,10 @@ def test_files_appear_only_when_complete_and_are_not_overwritten(tmp_path):
         [1, None],
         [1, 0.5],
         np.ones((1, 1), int),
+        np.ma.array([1, 2], mask=[0, 1]),
+        [np.ma.masked],
+        [b"a", 1],
+        "\ud800",
     ],
 )
 def test_a_refused_record_names_its_place_and_loses_nothing(tmp_path, value):
@@ -142,6 +146,53 @@ def test_a_refused_record_names_its_place_and_loses_nothing(tmp_path, value):
             writer.write_batch({"x": [1], "y": [1, 2]})
         writer.write({"x": 2})
     assert plain(list(rio.TFRecordDataset(tmp_path / "data"))) == [{"x": 1}, {"x": 2}]
+
+
+def test_scalars_are_checked_after_others_of_their_class(tmp_path):
+    good = {"i": 1, "f": 0.5, "s": "a"}
+    with TFRecordWriter(tmp_path / "data") as writer:
+        for name, value, cause in [("i", 2**63, "fit int64"), ("f", 1e39, "too large"), ("s", "\ud800", "surrogate")]:
+            writer.write(good)
+            with pytest.raises(rio.SchemaError, match=f"feature '{name}': .*{cause}"):
+                writer.write({"new": b"", **good, name: value})
+        writer.write({**good, "new": 1})
+    assert [record["new_present"] for record in rio.TFRecordDataset(tmp_path / "data")] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "columns", [{"\ud800": [1]}, {3: np.ones(1, int)}, {"x": ["\ud800"]}, {"x": np.ma.array([1, 2], mask=[0, 1])}]
+)
+def test_a_refused_column_loses_nothing(tmp_path, columns):
+    with TFRecordWriter(tmp_path / "data") as writer:
+        writer.write({"y": 1})
+        with pytest.raises(rio.SchemaError, match=r"data, record [12]"):
+            writer.write_batch(columns)
+    assert plain(list(rio.TFRecordDataset(tmp_path / "data"))) == [{"y": 1}]
+
+
+def test_feature_lists_are_those_of_protobuf(tmp_path):
+    steps = {"i": [[-1, 2**40], [], np.zeros(0, int)], "f": [np.ones(200, "f")] * 2, "s": [["a", b"b"], [b""]]}
+    with TFRecordWriter(tmp_path / "data") as writer:
+        writer.write_batch([{"c": 1, **steps, "n": None}, b"", steps])
+    lists = {
+        "i": [ints(-1, 2**40), b"", ints()],
+        "f": [floats(*[1] * 200)] * 2,
+        "s": [strings(b"a", b"b"), strings(b"")],
+    }
+    found = [protos.parse("SequenceExample", r["record"]) for r in rio.TFRecordDataset(tmp_path / "data", raw=True)]
+    wanted = [protos.parse("SequenceExample", one) for one in (example(c=ints(1), **lists), b"", example(**lists))]
+    wanted[2].ClearField("context")
+    assert found == wanted
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_many_blocks_keep_their_order(tmp_path, compression):
+    records = [{"n": n, "data": np.random.default_rng(n).bytes(100_000)} for n in range(120)]
+    with TFRecordWriter(tmp_path / "data", 2, compression) as writer:
+        writer.write_batch(records[:71])
+        for record in records[71:]:
+            writer.write(record)
+    assert list(rio.TFRecordDataset(writer.paths)) == records[::2] + records[1::2]
 
 
 TENSORFLOW = """

@@ -13,7 +13,7 @@ from ..storage.atomic import PendingFiles
 from ..storage.paths import NOT_DATA, Files, find_files
 from ..text.ark import read_archive
 from ..text.lines import TextLineSource
-from ..tfrecord.opennmt import as_matrix, open_writer, serialized
+from ..tfrecord.opennmt import as_matrix, as_record, open_writer
 
 _BLANKS = re.compile(r"[ \t]+")
 
@@ -66,7 +66,7 @@ def ark_to_records(
                 if lines and key not in transcripts:
                     raise RecordError(f"utterance {key!r} has no transcript{_unused(transcripts, done)}", place)
                 try:
-                    writer.write(serialized(as_matrix(matrix, depth), key))
+                    writer.write(as_record(as_matrix(matrix, depth), key))
                 except SchemaError as error:
                     raise SchemaError(f"utterance {key!r}: {error.cause}", place) from None
                 depth = matrix.shape[1] if len(matrix) else depth

@@ -15,9 +15,10 @@ from ..mindrecord.database import why_not_indexable
 from ..mindrecord.schema import NAME, schema_as_json
 from ..mindrecord.writer import FileWriter
 from ..sources.base import Derived, Source
-from ..tfrecord.encode import as_array
+from ..tfrecord.reduce import is_listed
 from ..tfrecord.source import TFRecordSource
 from ..tfrecord.writer import TFRecordWriter
+from ..values import as_array, is_tensor
 
 _INDEXED_FIELDS = 8
 _PAYLOADS = {"record": Feature("bytes")}
@@ -126,8 +127,8 @@ def _exact(value: Any) -> Any:
     """A map's result with tensors as arrays, and Python floats as float64 so that no writer rounds them."""
     if isinstance(value, list | tuple):
         return [_exact(item) for item in value]
-    if hasattr(value, "detach"):
-        return as_array(value.float() if str(value.dtype) == "torch.bfloat16" else value)
+    if is_tensor(value):
+        return as_array(value)
     return np.float64(value) if type(value) is float else value
 
 
@@ -167,12 +168,13 @@ def _for_example(column: Column, feature: Feature) -> Any:
 
 def _in_example(source: Source, name: str, feature: Feature) -> Feature:
     """How a feature is stored: as a plain list where one holds it exactly, and as a feature list if it was one."""
-    dtype, shape = feature.numpy_dtype, feature.shape
+    shape = feature.shape
     if isinstance(shape, str) and len(source):  # A TensorProto holds its own shape.
         shape = (None,) * np.ndim(_values(source.read(np.zeros(1, np.int64), [name])[name])[0])
-    is_listed = dtype.kind in "bi" or (dtype.kind == "u" and dtype.itemsize < 8) or dtype in ("float16", "float32")
     is_steps = len(shape) == 2 and shape[0] is None and shape[1] and not feature.encoding and _is_tfrecord(source)
-    is_plain = feature.is_text or feature.is_ragged or (is_listed and (len(shape) <= 1 or is_steps))
+    is_plain = (
+        feature.is_text or feature.is_ragged or (is_listed(feature.numpy_dtype) and (len(shape) <= 1 or is_steps))
+    )
     default, encoding = feature.default if feature.optional else None, None if is_plain else "tensor"
     return Feature(feature.dtype, shape, default, encoding, feature.optional, length=feature.length)
 

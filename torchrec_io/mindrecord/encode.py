@@ -15,6 +15,7 @@ from ..errors import RowError
 from ..features import cast
 from ..native.jit import I64, U8Out, gil_kernel
 from ..native.memory import store8, store64
+from ..values import as_array
 from .schema import Field, Schema
 
 _NO_SCALARS, _NO_BLOBS = msgpack.packb({"id": 0}), bytes(4)
@@ -183,9 +184,7 @@ def _array(field: Field, packs_integers: bool) -> Callable[[Any], Any]:
 def _as_array(value: Any) -> np.ndarray:
     if isinstance(value, str | bytes) or not hasattr(value, "__len__"):
         raise _mistyped(value, "an array")
-    if np.ma.is_masked(value):
-        raise ValueError("is an array with masked values, which cannot be stored")
-    return value.numpy(force=True) if hasattr(value, "detach") else np.asarray(value)
+    return as_array(value)
 
 
 def _fits(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:

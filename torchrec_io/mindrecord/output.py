@@ -12,11 +12,11 @@ from typing import Any
 from ..errors import Place, RecordError
 from ..storage.atomic import PendingFiles
 from ..storage.datafile import DataFile
+from ..storage.spool import Extent, Spool
 from .database import write_database
 from .encode import Row
 from .header import MAX_HEADER, MAX_PAGE, PREFIX, Group, Header, read_header
 from .shards import Shard
-from .spool import Extent, Spool
 from .swap import swap
 
 _BUFFER_BYTES = 4 << 20
@@ -99,7 +99,7 @@ class _ShardOutput:
         runs = (self._blob_page, self._blob_stop, self._blob), (self._raw_page, self._raw_stop, [self._raw])
         for page, stop, pieces in runs:
             if size := sum(map(len, pieces)):
-                self._pending.append(Extent(self.path, self._header.start_of(page) + stop - size, pieces))
+                self._pending.append(Extent(self._header.shard, self._header.start_of(page) + stop - size, pieces))
         self._raw, self._blob = bytearray(), [bytearray()]
 
     def take_buffered(self) -> list[Extent]:
@@ -136,7 +136,7 @@ class SetOutput:
         self.paths = list(paths)
         self.files = PendingFiles([*paths, *(f"{path}.db" for path in paths)], overwrite)
         self.failed = False
-        self._overwrite, self._buffered, self._spool = overwrite, 0, Spool()
+        self._overwrite, self._buffered, self._spool = overwrite, 0, Spool(self.files)
         self._shards: list[_ShardOutput] = []
         self._earlier: Sequence[Shard] = ()
 
@@ -253,7 +253,6 @@ class SetOutput:
             yield
         except BaseException as error:
             self.discard()
-            if isinstance(error, OSError):
-                path = dict(zip(self.files.parts, self.files.paths)).get(error.filename, self.files.paths[number])
-                raise OSError(error.errno, error.strerror, path) from None
+            if isinstance(error, OSError) and error.filename not in self.files.paths:
+                raise OSError(error.errno, error.strerror, self.files.paths[number]) from None
             raise

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import protos
 from ..columns import Column, Columns
 from ..errors import Place, RowError, SchemaError, unknown_feature
 from ..features import Feature, Request, cast
 from ..lazy import lazy
 from ..storage.paths import DataFile, Files, find_files
+from ..values import as_array
 from .decode import Decoder
-from .encode import as_array
 from .locate import IN_LISTS, SECTION_SUFFIXES
+from .reduce import Matrix
+from .rows import Rows
 from .source import NOT_TFRECORD, TFRecordSource
 from .writer import TFRecordWriter
 
@@ -98,7 +99,11 @@ class SequenceRecordSource(TFRecordSource):
 
 def write_sequence_record(vector: Any, writer: Any) -> None:
     """Write a `[steps, depth]` array, tensor or nested list as float32, to our `TFRecordWriter` or TensorFlow's."""
-    writer.write(serialized(as_matrix(vector)))
+    record: Any = as_record(as_matrix(vector))
+    if not isinstance(writer, TFRecordWriter):
+        (rows := Rows()).add(record)
+        record = next(rows.take()).view(0).tobytes()
+    writer.write(record)
 
 
 def create_sequence_records(
@@ -116,7 +121,7 @@ def create_sequence_records(
             except SchemaError as error:
                 raise SchemaError(error.cause, Place(writer.path, writer.num_records)) from None
             depth = matrix.shape[1] if len(matrix) else depth
-            writer.write(serialized(matrix))
+            writer.write(as_record(matrix))
     return writer.path
 
 
@@ -131,7 +136,10 @@ def open_writer(path: str | os.PathLike[str], compression: str | None, overwrite
 
 def as_matrix(vector: Any, depth: int = 0) -> np.ndarray:
     """As float32. Unless `depth` is 0, steps must have that many values."""
-    array = as_array(vector.float() if str(getattr(vector, "dtype", "")) == "torch.bfloat16" else vector)
+    try:
+        array = as_array(vector)
+    except ValueError as error:
+        raise SchemaError(f"a vector must be numbers of shape [steps, depth] ({error})") from None
     if array.shape == (0,):
         array = array.reshape(0, 0)
     if array.ndim != 2 or array.dtype.kind not in "biuf" or (len(array) and not array.shape[1]):
@@ -144,16 +152,6 @@ def as_matrix(vector: Any, depth: int = 0) -> np.ndarray:
     return matrix
 
 
-def serialized(matrix: np.ndarray, key: str | None = None) -> bytes:
-    """The payload for a float32 matrix, with `key` as the context feature `id`."""
-    example = protos.message("SequenceExample")
-    if key is not None:
-        example.context.feature["id"].bytes_list.value.append(key.encode())
-    steps = example.feature_lists.feature_list["values"]
-    if len(matrix):
-        # Every step has the same bytes in front of its floats, so protobuf is asked for those once.
-        model, floats = protos.message("FeatureList"), np.ascontiguousarray(matrix).view(np.uint8)
-        model.feature.add().float_list.value.extend(matrix[0].tolist())
-        front = np.frombuffer(model.SerializeToString(), np.uint8)[: -floats.shape[1]]
-        steps.MergeFromString(np.hstack([np.broadcast_to(front, (len(matrix), len(front))), floats]).tobytes())
-    return example.SerializeToString()
+def as_record(matrix: np.ndarray, key: str | None = None) -> dict[str, Any]:
+    """The record for a float32 matrix, with `key` as the context feature `id`."""
+    return {"id": key, "values": Matrix(matrix)}

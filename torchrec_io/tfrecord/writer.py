@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
+import itertools
 import os
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
-import numpy as np
 from isal import isal_zlib
 
 from ..arguments import whole_number
 from ..blobs import Blobs
-from ..errors import Place, SchemaError
+from ..errors import Place, RecordError, RowError, SchemaError
 from ..storage.atomic import PendingFiles
 from ..storage.compression import WINDOW_BITS
 from ..storage.paths import shard_names
-from . import encode, framing
-from .encode import Steps, Value
-
-_BUFFER_BYTES = 4 << 20
-_VALUE_OVERHEAD = 128
+from ..storage.spool import Extent, Spool
+from . import framing
+from .rows import Rows
 
 
 class TFRecordWriter:
@@ -62,13 +61,9 @@ class TFRecordWriter:
         self._streams = (
             [isal_zlib.compressobj(wbits=WINDOW_BITS[compression]) for _ in self.paths] if compression else []
         )
-        self.num_records = 0
-        self._flushed = self._buffered = 0
-        self._types: dict[str, str] = {}
-        self._payloads: list[bytes] = []
-        self._names: list[str] = []
-        self._fields: list[Any] = []  # Flat, because many small tuples would keep the garbage collector busy.
-        self._row_bounds = [0]
+        self.num_records = self._flushed = 0
+        self._rows, self._spool, self._sizes = Rows(), Spool(self._files), [0] * len(self.paths)
+        self._is_open = True
 
     def __enter__(self) -> TFRecordWriter:
         return self
@@ -76,68 +71,67 @@ class TFRecordWriter:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if kind is None:
             self.close()
-        else:
-            self._abort()
+        elif self._is_open:
+            self._end()
+            self._files.discard()
 
     def write(self, record: Any) -> None:
         """Write a dict, a protobuf message or bytes. A record that is refused leaves the writer as it was."""
-        self._check_open()
-        types: dict[str, str] = {}
-        self._add(self._reduced(record, self.num_records, types))
-        self._types.update(types)
+        if not self._is_open:
+            raise self._not_open()
+        try:
+            self._rows.add(record)
+        except RowError as error:
+            raise self._refusal(error) from None
+        self.num_records += 1
+        if self._rows.is_full:
+            self._flush()
 
     def write_batch(self, columns: Any) -> None:
         """Write many records, as a dict of equally long arrays or lists, or as a list of records. All or none."""
-        self._check_open()
-        types: dict[str, str] = {}
+        if not self._is_open:
+            raise self._not_open()
+        if isinstance(columns, str | bytes):
+            raise TypeError("write_batch takes a dict of columns or a list of records; use write for one record")
         if isinstance(columns, Mapping):
-            count = self._common_length(columns)
-            simple = {name: encode.reduce_column(column) for name, column in columns.items()} if count else {}
-            if simple and all(simple.values()):
-                for name, found in simple.items():
-                    self._check_type(name, found and found[3], self.num_records, types)
-                self._flush()
-                self._emit(encode.encode_columns({name: found[:3] for name, found in simple.items() if found}))
-                self.num_records += count
-                self._types.update(types)
+            if self._common_length(columns) and (payloads := self._rows.encode_columns(columns)):
+                self._flush(payloads)
+                self.num_records += len(payloads)
                 return
             columns = [dict(zip(columns, row)) for row in zip(*columns.values())]
-        elif isinstance(columns, str | bytes):
-            raise TypeError("write_batch takes a dict of columns or a list of records; use write for one record")
-        for record in [self._reduced(record, self.num_records + i, types) for i, record in enumerate(columns)]:
-            self._add(record)
-        self._types.update(types)
+        try:
+            self.num_records += self._rows.add_all(columns)
+        except RowError as error:
+            raise self._refusal(error) from None
+        if self._rows.is_full:
+            self._flush()
 
     def close(self) -> None:
         """Finish the files and give them their names."""
-        if not self._unclosed.alive:
+        if not self._is_open:
             if self._files.parts:
-                self._check_open()
+                raise self._not_open()
             return
-        try:
-            self._flush()
-            for shard, stream in enumerate(self._streams):
-                self._files.append(shard, stream.flush())
+        self._flush()
+        with self._writing():
+            self._spool.submit([self._extent(shard, stream.flush()) for shard, stream in enumerate(self._streams)])
+            self._spool.wait()
             self._files.publish()
-        except FileExistsError:
-            self._unclosed.detach()
-            raise
-        except BaseException:
-            self._abort()
-            raise
-        self._unclosed.detach()
+        self._end()
         self._files.parts = []
         for path in self._stale:
             os.unlink(path)
 
-    def _abort(self) -> None:
-        if self._unclosed.detach():
-            self._files.discard()
+    def _end(self) -> None:
+        self._is_open = False
+        self._unclosed.detach()
 
-    def _check_open(self) -> None:
-        if not self._unclosed.alive:
-            outcome = "failed earlier and made no file" if self._files.parts else "is closed"
-            raise ValueError(f"the writer of {self.path!r} {outcome}")
+    def _not_open(self) -> ValueError:
+        outcome = "failed earlier and made no file" if self._files.parts else "is closed"
+        return ValueError(f"the writer of {self.path!r} {outcome}")
+
+    def _refusal(self, error: RowError) -> RecordError:
+        return error.at(Place(self.path, self._flushed + error.row))
 
     def _common_length(self, columns: Mapping[str, Any]) -> int:
         for name, column in columns.items():
@@ -148,71 +142,35 @@ class TFRecordWriter:
             raise SchemaError(f"the columns differ in length: {lengths}", Place(self.path))
         return max(lengths.values(), default=0)
 
-    def _reduced(self, record: Any, number: int, types: dict[str, str]) -> bytes | dict[str, Any]:
-        if type(record) is not dict and not isinstance(record, Mapping):
-            if isinstance(record, bytes | bytearray | memoryview):
-                return bytes(record)
-            if hasattr(record, "SerializeToString"):
-                return record.SerializeToString()
-            raise TypeError(f"a record must be a dict, bytes or a protobuf message, not {type(record).__name__}")
-        values, has_steps = {}, False
-        for name, given in record.items():
-            try:
-                value = values[name] = encode.reduce(given)
-            except ValueError as error:
-                raise SchemaError(str(error), Place(self.path, number), name) from None
-            if self._types.get(name, "") != value.type:
-                self._check_type(name, value.type, number, types)
-            has_steps |= type(value) is Steps
-        return encode.encode_sequence_example(values) if has_steps else values
-
-    def _check_type(self, name: str, found: str | None, number: int, types: dict[str, str]) -> None:
-        if not isinstance(name, str):
-            raise SchemaError(f"feature names must be str, not {name!r}", Place(self.path, number))
-        if found and (known := self._types.get(name) or types.setdefault(name, found)) != found:
-            cause = f"is {found} here but {known} in earlier records, and no reader could give it one type"
-            raise SchemaError(cause, Place(self.path, number), name)
-
-    def _add(self, record: bytes | dict[str, Value]) -> None:
-        if isinstance(record, bytes):
-            if len(self._row_bounds) > 1:
-                self._flush()
-            self._payloads.append(record)
-            self._buffered += len(record) + _VALUE_OVERHEAD
-        else:
-            if self._payloads:
-                self._flush()
-            for value in record.values():
-                self._fields += value
-                self._buffered += len(value.data) + _VALUE_OVERHEAD
-            self._names += record
-            self._row_bounds.append(len(self._names))
-        self.num_records += 1
-        if self._buffered > _BUFFER_BYTES:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._payloads:
-            self._emit(Blobs.of(self._payloads))
-        elif len(self._row_bounds) > 1:
-            self._emit(encode.encode_rows(self._names, self._fields, self._row_bounds))
-        self._payloads, self._names, self._fields, self._row_bounds = [], [], [], [0]
-        self._buffered = 0
-
-    def _emit(self, payloads: Blobs) -> None:
+    def _flush(self, *more: Blobs) -> None:
+        """Write the records that wait, and then these payloads."""
         shards = len(self.paths)
+        with self._writing():
+            for payloads in itertools.chain(self._rows.take(), more):
+                sizes, extents = payloads.stops - payloads.starts, []
+                if sizes.max() > framing.MAX_PAYLOAD:
+                    cause = f"the record has {sizes.max()} bytes, and the limit is {framing.MAX_PAYLOAD}"
+                    raise self._refusal(RowError(sizes.argmax(), cause))
+                for first in range(min(shards, len(payloads))):
+                    shard, data = (self._flushed + first) % shards, framing.frame(payloads[first::shards]).data
+                    extents.append(self._extent(shard, self._streams[shard].compress(data) if self._streams else data))
+                self._spool.submit(extents)
+                self._flushed += len(payloads)
+
+    def _extent(self, shard: int, data: Any) -> Extent:
+        self._sizes[shard] += len(data)
+        return Extent(shard, self._sizes[shard] - len(data), [data])
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After a failure, part of a block may be written, so the files can never be completed."""
         try:
-            sizes = payloads.stops - payloads.starts
-            if sizes.max() > framing.MAX_PAYLOAD:
-                cause = f"the record has {sizes.max()} bytes, and the limit is {framing.MAX_PAYLOAD}"
-                raise SchemaError(cause, Place(self.path, self._flushed + int(np.argmax(sizes))))
-            for first in range(min(shards, len(payloads))):
-                shard, data = (self._flushed + first) % shards, framing.frame(payloads[first::shards]).data
-                self._files.append(shard, self._streams[shard].compress(data) if self._streams else data)
-        except BaseException:  # Part of the block may be written, so the files can never be completed.
-            self._abort()
+            yield
+        except BaseException as error:
+            self._end()
+            if not isinstance(error, FileExistsError):  # Its message says where what was written is kept.
+                self._files.discard()
             raise
-        self._flushed += len(payloads)
 
 
 def _abandon(files: PendingFiles, pid: int) -> None:

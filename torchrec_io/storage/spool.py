@@ -1,0 +1,78 @@
+"""Writing at file offsets in the background, so that encoding, copying and the disk all work at once."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from .atomic import PendingFiles
+
+_SMALL = 256 << 10  # Fewer bytes are worth neither a thread nor a request to the disk.
+_UNDER_WAY = 3
+_VECTORS = 1024
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+if _sync_file_range:
+    _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+
+
+class Extent(NamedTuple):
+    """Bytes for one of the files, in pieces that nothing changes any more."""
+
+    file: int
+    offset: int
+    pieces: list[Any]
+
+
+class Spool:
+    """A failed write raises from a later call, as an `OSError` with the file's path. No thread is kept waiting."""
+
+    def __init__(self, files: PendingFiles) -> None:
+        self._files = files
+        self._jobs: collections.deque[Future[None]] = collections.deque()
+
+    def submit(self, extents: Sequence[Extent]) -> None:
+        if sum(len(piece) for extent in extents for piece in extent.pieces) < _SMALL:
+            return self._write(extents)
+        self.wait(_UNDER_WAY - 1)
+        job: Future[None] = Future()
+        threading.Thread(target=self._run, args=(job, extents), name="torchrec_io-write").start()
+        self._jobs.append(job)
+
+    def wait(self, leave: int = 0) -> None:
+        while len(self._jobs) > leave:
+            self._jobs.popleft().result()
+
+    def _run(self, job: Future[None], extents: Sequence[Extent]) -> None:
+        # An executor would refuse work from a thread that outlives the main one.
+        try:
+            self._write(extents)
+        except BaseException as error:
+            job.set_exception(error)
+        else:
+            job.set_result(None)
+
+    def _write(self, extents: Sequence[Extent]) -> None:
+        for file, start, pieces in extents:
+            try:
+                with open(self._files.parts[file], "r+b", buffering=0) as out:
+                    stop = start
+                    for first in range(0, len(pieces), _VECTORS):
+                        stop = _write_all(out.fileno(), stop, pieces[first : first + _VECTORS])
+                    if _sync_file_range and stop - start >= _SMALL:  # Leaves the commit little to wait for.
+                        _sync_file_range(out.fileno(), start, stop - start, _START_WRITING)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, self._files.paths[file]) from None
+
+
+def _write_all(descriptor: int, start: int, pieces: list[Any]) -> int:
+    size, done = sum(map(len, pieces)), os.pwritev(descriptor, pieces, start)
+    while done < size:
+        done += os.pwrite(descriptor, b"".join(pieces)[done:], start + done)
+    return start + size
