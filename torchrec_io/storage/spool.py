@@ -17,9 +17,16 @@ _UNDER_WAY = 3
 _VECTORS = 1024
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
-if _sync_file_range:
-    _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+
+def _hint(name: str, *kinds: Any) -> Any:
+    """A function of Linux's libc. Where there is none, or if it fails, writing is only slower."""
+    function: Any = getattr(ctypes.CDLL(None), name, lambda *arguments: None)
+    function.argtypes = kinds
+    return function
+
+
+_allocate = _hint("fallocate", ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+_sync_file_range = _hint("sync_file_range", ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
 
 
 class Extent(NamedTuple):
@@ -62,11 +69,13 @@ class Spool:
         for file, start, pieces in extents:
             try:
                 with open(self._files.parts[file], "r+b", buffering=0) as out:
-                    stop = start
+                    stop, size = start, sum(map(len, pieces))
+                    if size >= _SMALL:
+                        _allocate(out.fileno(), 0, start, size)
                     for first in range(0, len(pieces), _VECTORS):
                         stop = _write_all(out.fileno(), stop, pieces[first : first + _VECTORS])
-                    if _sync_file_range and stop - start >= _SMALL:  # Leaves the commit little to wait for.
-                        _sync_file_range(out.fileno(), start, stop - start, _START_WRITING)
+                    if size >= _SMALL:  # Leaves the commit little to wait for.
+                        _sync_file_range(out.fileno(), start, size, _START_WRITING)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, self._files.paths[file]) from None
 
