@@ -66,6 +66,7 @@ CASES = {
     **{name: functools.partial(batches, name) for name in workloads.SCHEMAS},
     **{f"{name}_read": functools.partial(read, name) for name in workloads.SCHEMAS},
     **{f"{name}_write": functools.partial(write, name) for name in workloads.SCHEMAS},
+    "clicks_write": functools.partial(write, "clicks", count=5000),  # MindSpore takes 20 s for all the rows.
     "row_a_call": functools.partial(write, "tokens", (1,), 5000),
     "write_3gb": write_3gb,
     "convert": convert,
