@@ -167,3 +167,14 @@ def test_real_files_there_and_back(name, shared, tmp_path):
     back = convert.to_tfrecord(there, tmp_path / "t", 3)
     assert_same(list(there), list(data))
     assert_same(list(TFRecordDataset(back.paths, back.features)), list(data))
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+def test_a_skipped_stretch_of_many_records_is_left_out_of_the_copy(tmp_path):
+    with TFRecordWriter(tmp_path / "in") as writer:
+        writer.write_batch({"n": np.arange(20)})
+    data = (tmp_path / "in").read_bytes()
+    size = len(data) // 20
+    (tmp_path / "in").write_bytes(data[: 5 * size] + b"x" * 3 * size + data[8 * size :])
+    made = convert.to_tfrecord(TFRecordDataset(tmp_path / "in", skip_damaged=3), tmp_path / "out")
+    assert [record["n"] for record in TFRecordDataset(made.paths)] == [*range(5), *range(8, 20)]

@@ -67,7 +67,7 @@ def test_harmless_differences_are_accepted(spec, given, expected, tmp_path):
     [
         ({"type": "int32"}, 1, [2**31, 1.5, "1", None, [1], float("nan"), np.ones(1)]),
         ({"type": "int64"}, 1, [2**63, np.uint64(2**63), 2.0**63]),
-        ({"type": "float32"}, 1.0, [1e39, "1", None, 1j]),
+        ({"type": "float32"}, 1.0, [1e39, "1", None, 1j, np.ma.masked]),
         ({"type": "float64"}, 1.0, [2**53 + 1, 10**400]),
         ({"type": "string"}, "", [b"a", 1, "\ud800", "x" * 40000]),
         ({"type": "bytes"}, b"", ["a", 3, np.zeros(3), bytes(32761)]),

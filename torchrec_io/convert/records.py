@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..columns import WHOLE, Column, Columns, offsets_of
 from ..errors import SchemaError
 from ..features import Feature, feature_like
 from ..mindrecord import storing
-from ..mindrecord.database import why_not_indexable
+from ..mindrecord.database import indexable
 from ..mindrecord.schema import NAME, schema_as_json
 from ..mindrecord.writer import FileWriter
 from ..sources.base import Derived, Source
@@ -68,14 +69,10 @@ def to_mindrecord(data: Any, path: str | os.PathLike[str], shards: int = 1, over
     _check_names(features)
     stored = storing.plan_all(features)
     schema = storing.schema_for(stored)
-    indexable = [name for name in features if schema[name].type.startswith("int") and not schema[name].is_blob]
-    indexed: list[str] = []
-    for name in indexable:
-        if len(indexed) < _INDEXED_FIELDS and not why_not_indexable(name, schema, indexed):
-            indexed.append(name)
+    integers = [name for name in features if schema[name].type.startswith("int")]
     with FileWriter(path, shards, overwrite) as writer:
         writer.add_schema(schema_as_json(schema), storing.to_desc(stored))
-        writer.add_index(indexed)
+        writer.add_index(indexable(integers, schema)[:_INDEXED_FIELDS])
         firsts = _shard_firsts(len(source), shards)
         for ids in source.blocks("Converting"):
             rows = _as_rows(source, ids, _read(source, ids, features), stored)
@@ -146,7 +143,7 @@ def _payloads_of(source: Source) -> tuple[Source | None, list[Derived]]:
         subsets.append(source)
         source = source.parent
     if type(source) is TFRecordSource and (source.request is None or not source.request.named):
-        return TFRecordSource(source.files, None, len(source.damaged)), subsets
+        return TFRecordSource(source.files, None, sys.maxsize if source.damaged else 0), subsets
     return None, []
 
 

@@ -7,7 +7,7 @@ import errno
 import itertools
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,15 @@ def why_not_indexable(name: Any, schema: Schema, others: Sequence[str]) -> str |
     if len(others) >= MAX_INDEX_FIELDS:
         return f"there may be at most {MAX_INDEX_FIELDS} index fields"
     return "it is indexed already (case does not count)" if name.lower() in map(str.lower, others) else None
+
+
+def indexable(names: Iterable[str], schema: Schema) -> list[str]:
+    """Those of these fields that can be indexed together."""
+    chosen: list[str] = []
+    for name in names:
+        if not why_not_indexable(name, schema, chosen):
+            chosen.append(name)
+    return chosen
 
 
 def write_database(shard: Shard, path: str) -> None:

@@ -119,7 +119,9 @@ class Encoder:
 
 def _plain(value: Any, expected: str) -> Any:
     """A Python number, from one or from a NumPy or torch scalar."""
-    plain = value.item() if getattr(value, "ndim", None) == 0 else value
+    plain = value
+    if getattr(value, "ndim", None) == 0:
+        plain = (value if isinstance(value, np.generic) else as_array(value)).item()
     if not isinstance(plain, numbers.Real):
         raise _mistyped(value, expected)
     return plain

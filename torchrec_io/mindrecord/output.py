@@ -61,9 +61,14 @@ class _ShardOutput:
         return len(self._closed) + 1
 
     @property
-    def header(self) -> Header:
+    def _open(self) -> list[Group]:
+        """The group that is being filled, unless it has no row yet."""
         last = Group(self._rows, self._blob_page, self._blob_stop, self._raw_page, self._raw_start, self._raw_stop)
-        return replace(self._header, groups=(*self._closed, last) if self._rows else tuple(self._closed))
+        return [last] if self._rows else []
+
+    @property
+    def header(self) -> Header:
+        return replace(self._header, groups=(*self._closed, *self._open))
 
     def add(self, row: Row) -> int:
         """Buffer a row, and give its size."""
@@ -86,9 +91,7 @@ class _ShardOutput:
 
     def _open_group(self, with_raw_page: bool) -> None:
         self._set_aside()
-        if self._rows:
-            last = self._rows, self._blob_page, self._blob_stop, self._raw_page, self._raw_start, self._raw_stop
-            self._closed.append(Group(*last))
+        self._closed += self._open
         self._rows, self._blob_page, self._blob_stop = 0, self._pages, 0
         if with_raw_page:
             self._raw_page, self._raw_stop = self._pages + 1, 0

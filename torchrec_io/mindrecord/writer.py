@@ -11,7 +11,7 @@ from typing import Any
 from ..arguments import whole_number
 from ..errors import Place, RowError, SchemaError
 from ..features import as_names
-from .database import why_not_indexable
+from .database import indexable, why_not_indexable
 from .encode import Encoder, Row
 from .header import DEFAULT_HEADER, DEFAULT_PAGE, MAX_HEADER, MAX_PAGE, MIN_HEADER, MIN_PAGE, PREFIX, Header
 from .output import SetOutput, shard_paths
@@ -154,10 +154,8 @@ class FileWriter:
         self._start()
         encode = self._encode
         schema = {**self._schema, **dict.fromkeys(self._untyped - encode.fractional, Field("int64"))}
-        indexed = list(self._index_fields or ())
-        for name in schema if self._index_fields is None else ():
-            if name not in encode.not_finite and not why_not_indexable(name, schema, indexed):
-                indexed.append(name)
+        if (indexed := self._index_fields) is None:
+            indexed = indexable((name for name in schema if name not in encode.not_finite), schema)
         self._uncommitted.detach()
         try:
             self._output.commit(schema=schema, index_fields=tuple(indexed))
