@@ -10,6 +10,7 @@ import pytest
 from mindrecord_support import SCHEMA, plain, read, rows, write
 from torch.utils.data import DataLoader
 
+from benchmarks.remote.server import Server
 from torchrec_io import CorruptRecordError, Feature, MindRecordDataset, SchemaError
 from torchrec_io.mindrecord import FileReader, index
 from torchrec_io.mindrecord.source import MindRecordSource
@@ -188,6 +189,38 @@ def test_urls(tmp_path, cache):
     assert numbers(f"{url}/a1") == numbers(f"{url}/a*") == list(range(900))
     assert numbers([f"{url}/a1"]) == list(range(300, 600))
     memory.rm(url, recursive=True)
+
+
+def numbered(count):
+    return [row | {"data": bytes([row["n"] % 256]) * (row["n"] % 900)} for row in rows(count)]
+
+
+@pytest.mark.parametrize("count", [2, 900])
+def test_a_saved_index_serves_copies_and_urls(tmp_path, cache, monkeypatch, count):
+    paths = write(tmp_path / "data" / "a", numbered(count), 3)
+    state = MindRecordDataset(paths[0]).state_dict()
+    assert MindRecordDataset(paths[:1]).save_index() == MindRecordDataset(paths[1:]).batch(2).save_index()
+    shutil.copytree(tmp_path / "data", tmp_path / "copy", copy_function=shutil.copyfile)
+    shutil.rmtree(cache)
+    monkeypatch.delattr(index.Pages, "walk")
+    with Server(tmp_path / "data") as server:
+        for files in (tmp_path / "data", tmp_path / "copy", f"{server.url}/a0"):
+            ds = MindRecordDataset(files)
+            assert ds.state_dict() == state and not list(cache.glob("plain-*"))
+            assert plain(ds) == plain(numbered(count))
+
+
+def test_a_saved_index_is_never_used_for_other_rows(tmp_path, cache):
+    """Reversed rows fill their pages just as far, so only the checksum tells the files apart."""
+    (path,) = write(tmp_path / "data" / "a", numbered(30))
+    MindRecordDataset(path).save_index()
+    write(path, numbered(30)[::-1], overwrite=True)
+    assert numbers(path) == list(range(30))[::-1]
+    with Server(tmp_path / "data") as server:
+        with pytest.raises(CorruptRecordError, match=r"save_index\(\) again"):
+            numbers(f"{server.url}/a")
+        MindRecordDataset(path).save_index()
+        assert numbers(f"{server.url}/a") == numbers(path)
 
 
 def test_file_reader(tmp_path):

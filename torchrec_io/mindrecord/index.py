@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from ..native.jit import I64, U8, I64Out, gil_kernel
 from ..native.memory import load64, with_slack
 from ..native.search import find_cell
 from ..progress import progress_bar
-from ..storage import cache
+from ..storage import cache, saved
+from ..storage.arrays import Arrays
 from ..storage.datafile import DataFile
 from ..storage.gather import FileSet
 from ..storage.parallel import in_threads
@@ -27,13 +28,13 @@ from .shards import Shard
 
 RAW, BLOB = 0, 1
 
-_VERSION = 1
+_KEY = "mindrecord", 1
 _WINDOW = 1 << 20
 _LARGE_RECORD = 32 << 10  # From this mean size, reading only the lengths beats reading the page.
 _QUICK_BYTES = 32 << 20
 
 
-class _Requests:
+class Requests:
     """Stands in for a `FileSet`, and fetches just the ranges asked for, where that would fetch whole files."""
 
     def __init__(self, files: Sequence[DataFile]) -> None:
@@ -55,6 +56,7 @@ class Pages:
 
     def __init__(self, shards: Sequence[Shard], preview: bool = False) -> None:
         self.shards, self._preview = shards, preview
+        self.data_files = [shard.file for shard in shards]
         self.is_remote = any(shard.file.is_remote for shard in shards)
         self.groups = [(number, group) for number, shard in enumerate(shards) for group in shard.header.groups]
         self.files = np.array([number for number, _ in self.groups], np.int64)
@@ -62,18 +64,22 @@ class Pages:
         self.shard_firsts = offsets_of([shard.header.rows for shard in shards])
         self.sizes = np.array([sum(shard.header.used().values()) for shard in shards], np.int64)
 
-    def reader(self, mean_range: float = _WINDOW) -> FileSet | _Requests:
-        files = [shard.file for shard in self.shards]
+    def reader(self, mean_range: float = _WINDOW, crcs: Sequence[int | None] | None = None) -> FileSet | Requests:
+        files = self.data_files
         if self._preview and self.is_remote:
-            return _Requests(files)
-        return FileSet(files, [None] * len(files), [file.size for file in files], mean_range)
+            return Requests(files)
+        return FileSet(files, [None] * len(files), [file.size for file in files], mean_range, crcs)
 
-    def walk(self, reader: FileSet | _Requests, number: int) -> np.ndarray:
-        """`[rows + 1, 2]`: the file offsets of a group's raw and blob records, and of the end of each kind."""
+    def _regions(self, number: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The start and stop in the file of a group's raw records, and of its blob records."""
         shard, group = self.groups[number]
-        file, header = self.shards[shard]
-        raw, blob = header.start_of(group.raw_page), header.start_of(group.blob_page)
-        regions = ("raw", raw + group.raw_start, raw + group.raw_stop), ("blob", blob, blob + group.blob_stop)
+        raw, blob = map(self.shards[shard].header.start_of, (group.raw_page, group.blob_page))
+        return (raw + group.raw_start, raw + group.raw_stop), (blob, blob + group.blob_stop)
+
+    def walk(self, reader: FileSet | Requests, number: int) -> np.ndarray:
+        """`[rows + 1, 2]`: the file offsets of a group's raw and blob records, and of the end of each kind."""
+        shard = self.groups[number][0]
+        file, regions = self.data_files[shard], zip(("raw", "blob"), self._regions(number))
         with file.open() as stream:
 
             def fetch(at: int, size: int) -> np.ndarray:
@@ -83,7 +89,7 @@ class Pages:
                     raise file.changed(os.fstat(stream.fileno()).st_size)
                 return np.frombuffer(data, np.uint8)
 
-            offsets = np.column_stack([self._records(fetch, number, *region) for region in regions])
+            offsets = np.column_stack([self._records(fetch, number, kind, *region) for kind, region in regions])
         file.check_unchanged()
         return offsets
 
@@ -106,12 +112,27 @@ class Pages:
         record = self.firsts[number] - self.shard_firsts[shard] + row
         return Place(self.shards[shard].file.path, int(record), int(offsets[row]))
 
-    def walk_all(self) -> Iterator[np.ndarray]:
+    def _restore(self, number: int, totals: np.ndarray) -> np.ndarray | None:
+        """What `walk` would give, from what `save` kept for the group's shard, unless that does not fit the header."""
+        first, stop = 2 * (self.firsts[number : number + 2] - self.shard_firsts[self.groups[number][0]])
+        sizes, (starts, stops) = np.diff(totals[first : stop + 1]), zip(*self._regions(number))
+        if len(sizes) != stop - first or (sizes < PREFIX).any():
+            return None
+        offsets = np.vstack([starts, sizes.reshape(-1, 2)]).cumsum(axis=0)
+        return offsets if (offsets[-1] == stops).all() else None
+
+    def _walk_all(self, known: Sequence[Arrays | None] = ()) -> Iterator[np.ndarray]:
         reader, threads = self.reader(), min(usable_cores(), 16)
+
+        def offsets_in(number: int) -> np.ndarray:
+            kept = known[self.groups[number][0]] if known else None
+            restored = self._restore(number, kept.arrays["offsets"]) if kept else None
+            return self.walk(reader, number) if restored is None else restored
+
         with progress_bar("Indexing", int(self.firsts[-1]), " records") as progress:
             for start in range(0, len(self.groups), 4 * threads):
                 numbers = range(start, min(start + 4 * threads, len(self.groups)))
-                for offsets in in_threads(functools.partial(self.walk, reader), numbers, threads):
+                for offsets in in_threads(offsets_in, numbers, threads):
                     progress.update(len(offsets) - 1)
                     yield offsets.reshape(-1)
 
@@ -119,22 +140,38 @@ class Pages:
     def is_quick_to_index(self) -> bool:
         return self.sizes.sum() <= _QUICK_BYTES or self._entry().exists()
 
-    def offsets(self) -> np.ndarray:
-        """Every group's `walk`, end to end in one axis."""
-        if not self._preview:
-            return cache.arrays(self._entry(), lambda: (None, {"offsets": self.walk_all()})).arrays["offsets"]
-        return np.concatenate([np.empty(0, np.int64), *self.walk_all()])
+    def index(self) -> Arrays:
+        """`offsets` is every group's `walk`, end to end. The note has the checksums that a saved index gave."""
+        if self._preview:
+            return Arrays(None, {"offsets": np.concatenate([np.empty(0, np.int64), *self._walk_all()])})
+        beside = saved.Saved([] if self._entry().exists() else [_KEY], self.data_files)
 
-    def _entry(self) -> Path:
-        return cache.entry("index", "mindrecord", _VERSION, [shard.file for shard in self.shards])
+        def build() -> tuple[Any, Any]:
+            known = list(map(beside.get, self.data_files))
+            return [kept and kept.note["crc"] for kept in known], {"offsets": self._walk_all(known)}
+
+        return cache.arrays(self._entry(*beside.sources), build)
+
+    def save(self) -> list[str]:
+        """Write beside the shards the running total of the sizes of each row's raw and blob record."""
+        sizes: list[list[np.ndarray]] = [[np.empty(0, np.int64)] for _ in self.shards]
+        for offsets, (shard, _) in zip(self._walk_all(), self.groups):
+            sizes[shard].append(offsets[2:] - offsets[:-2])
+        note = {"compression": None, "crc": None, "digest": "", "summary": ""}
+        notes = [{**note, "count": 2 * header.rows, "size": file.size} for file, header in self.shards]
+        return saved.save(_KEY, self.data_files, notes, [offsets_of(np.concatenate(own)) for own in sizes])
+
+    def _entry(self, *sources: DataFile) -> Path:
+        return cache.entry("index", *_KEY, self.data_files, *sources)
 
 
 class RowIndex:
     """Reads the records of rows by number."""
 
     def __init__(self, pages: Pages) -> None:
-        self._pages, self._offsets = pages, pages.offsets()
-        self.reader = pages.reader(pages.sizes.sum() / max(2 * pages.firsts[-1], 1))
+        crcs, arrays = pages.index()
+        self._pages, self._offsets = pages, arrays["offsets"]
+        self.reader = pages.reader(pages.sizes.sum() / max(2 * pages.firsts[-1], 1), crcs)
 
     def ranges(self, ids: np.ndarray, kind: int) -> np.ndarray:
         """`[3, len(ids)]`: the shard, start and size of each row's `RAW` or `BLOB` record."""

@@ -20,7 +20,7 @@ from ..storage.gather import FileSet
 from ..storage.index import is_at_hand
 from ..storage.paths import Files
 from .decode import BlobDecoder, RawDecoder
-from .index import BLOB, RAW, Pages, RowIndex
+from .index import BLOB, RAW, Pages, Requests, RowIndex
 from .shards import Shard, find_shards
 from .storing import Stored, as_declared, from_desc
 
@@ -65,7 +65,8 @@ class MindRecordSource(Source):
         """From the schema, the size of every page and the start of some records."""
         ids = np.unique(np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_ROWS)).astype(np.int64))
         files, starts, sizes = self._index.all_ranges(ids)
-        sample, _ = self._index.reader.gather(files, starts, np.minimum(sizes, _SAMPLED_BYTES)).join()
+        reader = self._index.reader if is_at_hand(self.files) else Requests(self.files)
+        sample, _ = reader.gather(files, starts, np.minimum(sizes, _SAMPLED_BYTES)).join()
         return digest(self.shards[0].header.schema, [shard.header.groups for shard in self.shards], sample)
 
     @lazy
@@ -138,6 +139,9 @@ class MindRecordSource(Source):
     def place(self, record: int) -> Place:
         has_blobs = any(field.is_blob for field in self.shards[0].header.schema.values())
         return self._index.place(record, BLOB if has_blobs else RAW)
+
+    def save_index(self) -> list[str]:
+        return self._pages.save()
 
     def prefetch(self, ids: np.ndarray) -> None:
         if isinstance(reader := self._index.reader, FileSet) and (kinds := self._decoders_for(None).kinds):
