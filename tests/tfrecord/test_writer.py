@@ -160,7 +160,14 @@ def test_scalars_are_checked_after_others_of_their_class(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "columns", [{"\ud800": [1]}, {3: np.ones(1, int)}, {"x": ["\ud800"]}, {"x": np.ma.array([1, 2], mask=[0, 1])}]
+    "columns",
+    [
+        {"\ud800": ["a"] * 50},
+        {3: np.arange(50)},
+        {"x": ["\ud800"] * 50},
+        {"x": np.ma.masked_equal(range(50), 1)},
+        {"y": np.ones(50, "f")},
+    ],
 )
 def test_a_refused_column_loses_nothing(tmp_path, columns):
     with TFRecordWriter(tmp_path / "data") as writer:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .atomic import PendingFiles
 
-_SMALL = 256 << 10  # Fewer bytes are worth neither a thread nor a request to the disk.
+_WORTH_A_THREAD, _WORTH_A_HINT = 1 << 20, 256 << 10
 _UNDER_WAY = 3
 _VECTORS = 1024
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
@@ -45,7 +45,7 @@ class Spool:
         self._jobs: collections.deque[Future[None]] = collections.deque()
 
     def submit(self, extents: Sequence[Extent]) -> None:
-        if sum(len(piece) for extent in extents for piece in extent.pieces) < _SMALL:
+        if sum(len(piece) for extent in extents for piece in extent.pieces) < _WORTH_A_THREAD:
             return self._write(extents)
         self.wait(_UNDER_WAY - 1)
         job: Future[None] = Future()
@@ -70,11 +70,11 @@ class Spool:
             try:
                 with open(self._files.parts[file], "r+b", buffering=0) as out:
                     stop, size = start, sum(map(len, pieces))
-                    if size >= _SMALL:
+                    if size >= _WORTH_A_HINT:
                         _allocate(out.fileno(), 0, start, size)
                     for first in range(0, len(pieces), _VECTORS):
                         stop = _write_all(out.fileno(), stop, pieces[first : first + _VECTORS])
-                    if size >= _SMALL:  # Leaves the commit little to wait for.
+                    if size >= _WORTH_A_HINT:  # Leaves the commit little to wait for.
                         _sync_file_range(out.fileno(), start, size, _START_WRITING)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, self._files.paths[file]) from None

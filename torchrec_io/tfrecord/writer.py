@@ -24,6 +24,8 @@ from ..storage.spool import Extent, Spool
 from . import framing
 from .rows import Rows
 
+_FEW_RECORDS = 40  # So few are written sooner one by one than as columns.
+
 
 class TFRecordWriter:
     """Writes Examples, or any other payloads, to one file or to shards. Use it in a `with` block.
@@ -94,7 +96,7 @@ class TFRecordWriter:
         if isinstance(columns, str | bytes):
             raise TypeError("write_batch takes a dict of columns or a list of records; use write for one record")
         if isinstance(columns, Mapping):
-            if self._common_length(columns) and (payloads := self._rows.encode_columns(columns)):
+            if self._common_length(columns) > _FEW_RECORDS and (payloads := self._rows.encode_columns(columns)):
                 self._flush(payloads)
                 self.num_records += len(payloads)
                 return
