@@ -15,6 +15,7 @@ from isal import isal_zlib
 from ..blobs import Blobs
 from ..errors import CorruptRecordError, Place, RecordError, RowError
 from ..lazy import lazy
+from ..mapping import map_file
 from ..native.memory import SLACK
 from ..sources.files import FileSource
 from ..storage import cache
