@@ -36,13 +36,17 @@ class Result(NamedTuple):
 
 
 def generated(name: str, write: Callable[[Path], Any]) -> Path:
-    """The folder of a workload, which `write` fills the first time."""
+    """The folder of a workload, which `write` fills the first time. Its files are read into the page cache."""
     folder, done = DATA / name, DATA / f"{name}.done"
     if not done.exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         write(folder)
         done.touch()
+    with open(os.devnull, "wb") as nowhere:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with open(path, "rb") as file:
+                shutil.copyfileobj(file, nowhere, 1 << 20)
     return folder
 
 
@@ -62,6 +66,12 @@ def measure(environment: str | None, target: str, **arguments: Any) -> Result:
         raise RuntimeError(f"{target} failed:\n{output[-4000:]}")
     found = json.loads(next(line for line in reversed(output.splitlines()) if line.startswith('{"baseline')))
     return Result(megabytes=max(peak - found.pop("baseline_megabytes"), 0), **found)
+
+
+def each_interface(run: Callable[[str, int], Result]) -> dict[str, Result]:
+    """One row of the matrix. `run` takes the name of an interface and a number of workers."""
+    found = {way: run(way, 0) for way in ("batches", "Loader", "records", "indexed")}
+    return found | {f"{way}, 2 workers": run(way, 2) for way in ("batches", "persistent", "records", "indexed")}
 
 
 def best(*results: Result) -> Result:

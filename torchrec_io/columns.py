@@ -110,6 +110,13 @@ def owner(offsets: np.ndarray, index: Any) -> Any:
     return offsets.searchsorted(index, "right") - 1
 
 
+def outer_row(levels: Sequence[np.ndarray], index: Any) -> int:
+    """The row that holds the item at `index`, through several levels of offsets."""
+    for level in reversed(levels):
+        index = owner(level, index)
+    return int(index)
+
+
 def objects(items: Collection[Any]) -> np.ndarray:
     """An object array with one element for each item, whatever the items are."""
     return np.fromiter(items, object, len(items))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .blobs import Blobs, UndecodableError
-from .columns import Column, first_uneven, objects, offsets_of, owner, ranges
+from .columns import Column, first_uneven, objects, offsets_of, outer_row, owner, ranges
 from .encodings import DECODERS
 from .errors import RowError
 from .features import Feature, cast
@@ -96,9 +96,7 @@ def _check_steps(column: Column, feature: Feature) -> None:
         return
     wanted = math.prod(feature.shape[1:])
     if (step := first_uneven(column.offsets[-1], wanted)) >= 0:
-        row, widths = step, np.diff(column.offsets[-1])
-        for level in reversed(column.offsets[:-1]):
-            row = owner(level, row)
+        row, widths = outer_row(column.offsets[:-1], step), np.diff(column.offsets[-1])
         raise RowError(row, f"has a step of {widths[step]} values, but shape {feature.shape} needs {wanted}")
 
 
@@ -152,7 +150,7 @@ def _regular(values: np.ndarray, bounds: np.ndarray, feature: Feature) -> Column
 
 
 def _ragged(values: np.ndarray, offsets: tuple[np.ndarray, ...], feature: Feature) -> Column:
-    depth = next((axis for axis, n in enumerate(feature.shape) if n is not None), len(feature.shape))
+    depth = feature.depth
     present = np.diff(offsets[0]) > 0 if feature.optional else None
     if len(offsets) != depth:
         if len(values):
@@ -162,10 +160,7 @@ def _ragged(values: np.ndarray, offsets: tuple[np.ndarray, ...], feature: Featur
     try:
         steps = _regular(values, offsets[-1], Feature(feature.dtype, feature.shape[depth - 1 :]))
     except RowError as error:
-        row = error.row
-        for level in reversed(offsets[:-1]):
-            row = owner(level, row)
-        raise RowError(row, f"has a step that {error.cause}") from None
+        raise RowError(outer_row(offsets[:-1], error.row), f"has a step that {error.cause}") from None
     return Column(steps.values, (*offsets[:-1], *steps.offsets), present)
 
 

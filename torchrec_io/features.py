@@ -103,6 +103,11 @@ class Feature:
         return isinstance(self.shape, str) or (None in self.shape[1:] and not self.is_ragged)
 
     @lazy
+    def depth(self) -> int:
+        """How many axes vary before the first that does not."""
+        return next((axis for axis, n in enumerate(self.shape) if n is not None), len(self.shape))
+
+    @lazy
     def unit(self) -> int:
         """The product of the axes that do not vary."""
         return 1 if isinstance(self.shape, str) else math.prod(n for n in self.shape if n is not None)

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import itertools
 
-from torch.utils.data import DataLoader
-
-from torchrec_io import MindRecordDataset, convert, pad_collate
+from torchrec_io import MindRecordDataset, convert
 from torchrec_io.mindrecord import FileReader, FileWriter
 
+from .. import interfaces
 from ..job import Job
 from . import workloads
 
 
-def batches(name: str, path: str, workers: int = 0, records: bool = False) -> Job:
-    data, size = MindRecordDataset(path).shuffle(), workloads.BATCH[name]
-    if records:
-        return Job(lambda: DataLoader(data, size, collate_fn=pad_collate), workloads.tally)
-    loader = DataLoader(data.batch(size), batch_size=None, num_workers=workers)
+def batches(name: str, path: str, interface: str, workers: int) -> Job:
+    loader = interfaces.loader(MindRecordDataset(path), workloads.BATCH[name], interface, workers)
     return Job(lambda: loader, workloads.tally)
 
 

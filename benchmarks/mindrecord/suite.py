@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import environments
-from ..harness import DATA, Result, best, compare, generated, measure
+from ..harness import DATA, Result, best, compare, each_interface, generated, measure
 from . import workloads
 
 OURS, THEIRS = "benchmarks.mindrecord.ours", "benchmarks.mindrecord.with_mindspore"
@@ -32,8 +32,7 @@ def writing(environment: str | None, target: str, key: str = "path", **arguments
 
 def batches(name: str) -> None:
     where = {"name": name, "path": path_of(name)}
-    setups = {"batches": {}, "batches, 2 workers": {"workers": 2}, "single records": {"records": True}}
-    found = {title: measure(None, f"{OURS}:batches", **where, **setup) for title, setup in setups.items()}
+    found = each_interface(lambda way, n: measure(None, f"{OURS}:batches", interface=way, workers=n, **where))
     peer = best(*(measure("mindspore", f"{THEIRS}:batches", **where, workers=n) for n in (1, 2)))
     compare(f"MindRecord {name}, shuffled batches", found, {"MindDataset": peer})
 

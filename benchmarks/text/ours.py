@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torchrec_io import CsvDataset, Feature, LibSVMDataset, TextLineDataset
 
-from torchrec_io import CsvDataset, Feature, LibSVMDataset, TextLineDataset, pad_collate
-
+from .. import interfaces
 from ..job import Job
 from .workloads import BATCH, NUM_FEATURES, tally, tally_pairs
 
@@ -22,11 +21,5 @@ def dataset(name: str, folder: str) -> Any:
 
 
 def read(name: str, folder: str, interface: str = "batches", workers: int = 0) -> Job:
-    ds = dataset(name, folder)
-    make: Any = {
-        "batches": lambda: DataLoader(ds.shuffle().batch(BATCH), batch_size=None, num_workers=workers),
-        "records": lambda: DataLoader(ds.shuffle(), BATCH, collate_fn=pad_collate, num_workers=workers),
-        "indexed": lambda: DataLoader(ds.indexed(), BATCH, shuffle=True, collate_fn=pad_collate, num_workers=workers),
-    }
-    loader = make[interface]()
+    loader = interfaces.loader(dataset(name, folder), BATCH, interface, workers)
     return Job(lambda: loader, tally_pairs if name.startswith("libsvm") else tally)

@@ -6,7 +6,7 @@ import functools
 import tempfile
 from pathlib import Path
 
-from ..harness import DATA, Result, best, compare, generated, measure
+from ..harness import DATA, Result, best, compare, each_interface, generated, measure
 from . import workloads
 
 HERE = "benchmarks.text"
@@ -35,12 +35,11 @@ def main(name: str) -> None:
 
 
 def interfaces(name: str) -> None:
-    """The other ways to read: with workers, and with the DataLoader doing the batching."""
-    compare(f"{name}, 2 workers", {"batches": ours(name, workers=2)}, peer(name))
+    """Every interface, also beside an IterableDataset of a few lines that does not shuffle."""
+    peers, where = peer(name), {"name": name, "folder": folder_of(name)}
     for workers in (0, 2):
-        found = {way: ours(name, way, workers) for way in ("records", "indexed")}
-        plain = measure(None, f"{HERE}.with_python:read", name=name, folder=folder_of(name), workers=workers)
-        compare(f"{name}, batched by the DataLoader, {workers} workers", found, {"plain Python": plain})
+        peers[f"Python, {workers} workers"] = measure(None, f"{HERE}.with_python:read", workers=workers, **where)
+    compare(name, each_interface(functools.partial(ours, name)), peers)
 
 
 def large(name: str) -> None:
@@ -53,5 +52,5 @@ def large(name: str) -> None:
 
 CASES = {
     **{name: functools.partial(large if name in LARGE else main, name) for name in workloads.WORKLOADS},
-    **{f"{name}_interfaces": functools.partial(interfaces, name) for name in ("lines", "csv", "libsvm")},
+    **{name: functools.partial(interfaces, name) for name in ("lines", "csv", "libsvm")},
 }

@@ -10,10 +10,11 @@ import numpy as np
 
 from torchrec_io.tfrecord.source import TFRecordSource
 
-from ..harness import DATA, Result, best, compare, generated, measure
+from ..harness import DATA, Result, best, compare, each_interface, generated, measure
 from . import workloads
 
 HERE = "benchmarks.tfrecord"
+WRITTEN = {"tokens": 100_000, "clicks": 30_000, "raw": 20_000, "speech": 500, "images": 2_000, "strings": 50_000}
 
 
 def folder_of(name: str) -> Path:
@@ -43,10 +44,8 @@ def dali(name: str) -> Result:
 
 
 def main(name: str) -> None:
-    """The default path beside tf.data and DALI."""
-    found = {"batches": ours(name), "batches, 2 workers": ours(name, workers=2), "Loader": ours(name, "Loader")}
-    found["2 persistent workers"] = ours(name, "persistent", 2)
-    peers = {"tf.data": tf_data(name)}
+    """Every interface beside tf.data and DALI."""
+    found, peers = each_interface(functools.partial(ours, name)), {"tf.data": tf_data(name)}
     if name not in ("speech", "gzip"):
         peers["DALI"] = dali(name)
     compare(name, found, peers)
@@ -55,7 +54,7 @@ def main(name: str) -> None:
 def records(name: str) -> None:
     """The DataLoader does the batching, as it does for the `tfrecord` package."""
     for workers in (0, 2):
-        found = {interface: ours(name, interface, workers) for interface in ("records", "indexed")}
+        found = {interface: ours(name, interface, workers) for interface in ("records", "own collate")}
         peer = measure("tfrecord", f"{HERE}.with_tfrecord:read", name=name, folder=folder_of(name), workers=workers)
         compare(f"{name}, single records, {workers} workers", found, {"tfrecord": peer})
 
@@ -75,12 +74,13 @@ def lengths() -> None:
     compare("tokens, by length", found, {"bucket_by_sequence_length": peer})
 
 
-def write() -> None:
+def write(name: str) -> None:
+    """We wait for the disk at the end, and TensorFlow does not."""
     DATA.mkdir(exist_ok=True)
-    where = {"path": DATA / "written.tfrecord", "records": 100_000}
-    sizes = {"write": 1, "write_batch": 1000}
-    found = {name: measure(None, f"{HERE}.ours:write", at_once=size, **where) for name, size in sizes.items()}
-    compare("writing tokens", found, {"TensorFlow": measure("tensorflow", f"{HERE}.with_tensorflow:write", **where)})
+    where = {"name": name, "path": DATA / "written.tfrecord", "records": WRITTEN[name]}
+    sizes = {"write": 1, "write_batch": 4 * workloads.WORKLOADS[name].batch}
+    found = {way: measure(None, f"{HERE}.ours:write", at_once=size, **where) for way, size in sizes.items()}
+    compare(f"writing {name}", found, {"TensorFlow": measure("tensorflow", f"{HERE}.with_tensorflow:write", **where)})
 
 
 def long_epoch(name: str) -> None:
@@ -89,7 +89,7 @@ def long_epoch(name: str) -> None:
 
 
 def scale() -> None:
-    names = ["tokens", "tokens_x10", "tokens_3gb", "images", "images_x10"]
+    names = ["tokens", "tokens_x10", "tokens_3gb", "images", "images_x10", "images_x20"]
     compare("more data", {name: ours(name) for name in names}, {}, same_data=False)
 
 
@@ -99,6 +99,6 @@ CASES = {
     **{name: functools.partial(other, name) for name in (*workloads.OTHER, *workloads.REAL)},
     **{name: functools.partial(long_epoch, name) for name in ("raw_x10", "speech_x10")},
     "lengths": lengths,
-    "write": write,
+    **{f"{name}_write": functools.partial(write, name) for name in WRITTEN},
     "scale": scale,
 }

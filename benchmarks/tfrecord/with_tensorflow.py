@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..job import Job
-from .workloads import WORKLOADS, files_in, tally, token_columns
+from .workloads import WORKLOADS, files_in, tally, to_write
 
 _DTYPES = {"int64": tf.int64, "float32": tf.float32, "bytes": tf.string}
 
@@ -54,23 +54,37 @@ def bucketed(folder: str, parse_in_batches: bool) -> Job:
     return Job(batches.prefetch(tf.data.AUTOTUNE).as_numpy_iterator, tally("tokens"))
 
 
-def write(path: str, records: int) -> Job:
-    columns = token_columns(np.random.default_rng(0), records)
-    rows = [(ids.tolist(), label) for ids, label in zip(columns["ids"], columns["label"].tolist())]
+def write(name: str, path: str, records: int) -> Job:
+    """Arrays are turned into lists beforehand, and messages are filled in place, which is protobuf's fastest way."""
+    workload = WORKLOADS[name]
+    fields = {"int64": "int64_list", "float32": "float_list", "bytes": "bytes_list", "raw": "bytes_list"}
+
+    def listed(value: Any) -> Any:
+        return [value] if isinstance(value, bytes) else value if name == "strings" else np.atleast_1d(value).tolist()
+
+    rows = [[(k, fields[workload.spec[k][0]], listed(v)) for k, v in row.items()] for row in to_write(name, records)[1]]
+
+    def example(row: Any) -> Any:
+        message = tf.train.Example()
+        features = message.features.feature
+        for key, field, values in row:
+            getattr(features[key], field).value.extend(values)
+        return message
+
+    def sequence_example(row: Any) -> Any:
+        message = tf.train.SequenceExample()
+        for key, field, steps in row:
+            features = message.feature_lists.feature_list[key].feature
+            for values in steps:
+                getattr(features.add(), field).value.extend(values)
+        return message
 
     def run() -> list[int]:
+        make = sequence_example if workload.is_sequence else example
         with tf.io.TFRecordWriter(path) as writer:
-            for ids, label in rows:
-                example = tf.train.Example()
-                features = example.features.feature
-                features["ids"].int64_list.value.extend(ids)
-                features["label"].int64_list.value.append(label)
-                writer.write(example.SerializeToString())
+            for row in rows:
+                writer.write(make(row).SerializeToString())
         return [records]
 
-    def total() -> int:
-        return sum(
-            int(b["ids"].numpy().sum()) for b in tf.data.TFRecordDataset(path).batch(1024).map(_parser("tokens"))
-        )
-
-    return Job(run, lambda count: (count, total()))
+    written = tf.data.TFRecordDataset(path).batch(64).map(_parser(name))
+    return Job(run, lambda count: (count, sum(tally(name)(batch)[1] for batch in written.as_numpy_iterator())))

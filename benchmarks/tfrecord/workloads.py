@@ -97,6 +97,7 @@ SCALE = {
     "raw_x10": MAIN["raw"]._replace(records=320_000, files=80),
     "speech_x10": MAIN["speech"]._replace(records=32_000, files=80),
     "images_x10": MAIN["images"]._replace(records=32_000, files=80),
+    "images_x20": MAIN["images"]._replace(records=64_000, files=80),
 }
 _BERT = {name: ("int64", (128,)) for name in ("input_ids", "input_mask", "segment_ids")}
 _WMT = {name: ("int64", (None,)) for name in ("inputs", "targets")}
@@ -124,6 +125,13 @@ def write(name: str, folder: Path) -> None:
         step = min(workload.records, 100 * workload.batch if workload.batch <= 256 else 200_000)
         for start in range(0, workload.records, step):
             writer.write_batch(workload.columns(rng, min(step, workload.records - start)))
+
+
+def to_write(name: str, records: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The same records as columns, and as rows whose scalars are Python's."""
+    columns = WORKLOADS[name].columns(np.random.default_rng(0), records)
+    lists = [column.tolist() if isinstance(column, np.ndarray) else column for column in columns.values()]
+    return columns, [dict(zip(columns, row)) for row in zip(*lists)]
 
 
 def files_in(folder: str | Path) -> list[str]:

@@ -14,10 +14,10 @@ from typing import Any
 import click
 import numpy as np
 
-from ..cores import usable_cores
 from ..errors import CorruptRecordError, Place, RecordError
 from ..explore.overview import files_of
 from ..explore.tables import counted
+from ..machine import usable_cores
 from ..progress import progress_bar
 from ..sources.base import Source
 from ..sources.files import FileSource

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..blobs import Blobs
 from ..columns import offsets_of, owner
-from ..cores import usable_cores
 from ..errors import CorruptRecordError, Place
+from ..machine import usable_cores
 from ..native.jit import I64, U8, I64Out, gil_kernel
 from ..native.memory import load64, with_slack
 from ..native.search import find_cell

@@ -57,7 +57,7 @@ class Stored(NamedTuple):
         axes = feature.shape
         is_shaped = not feature.is_ragged and (isinstance(axes, str) or axes.count(None) > 1 or 0 in axes)
         shape = extra("shape") if is_shaped else None
-        levels = _depth(feature) - 1 if feature.is_ragged else 0
+        levels = feature.depth - 1 if feature.is_ragged else 0
         return cls(
             Feature(feature.dtype, shape or axes, optional=feature.optional, length=feature.length),
             extra("present") if feature.optional else None,
@@ -140,10 +140,6 @@ class Stored(NamedTuple):
         if self.present and wanted.optional:
             result.present = fields[self.present].values != 0
         return result
-
-
-def _depth(feature: Feature) -> int:
-    return next((axis for axis, n in enumerate(feature.shape) if n is not None), len(feature.shape))
 
 
 def _checked_offsets(counts: Column, unit: int, totals: np.ndarray, name: str) -> np.ndarray:

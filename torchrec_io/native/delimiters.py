@@ -14,7 +14,7 @@ _WIDTH = 32
 
 
 @primitive(types.int64, 3)
-def _equal_bits(context: Any, builder: Any, array: Any, at: Any, byte: Any) -> Any:
+def equal_bits(context: Any, builder: Any, array: Any, at: Any, byte: Any) -> Any:
     """A word whose bit i says whether byte `at + i` is `byte`."""
     vector = ir.VectorType(BYTE, _WIDTH)
     block = builder.load(pointer(context, builder, array, at, WORD(_WIDTH), vector), align=1)
@@ -27,7 +27,7 @@ def _equal_bits(context: Any, builder: Any, array: Any, at: Any, byte: Any) -> A
 def find_any(buffer: U8, at: int, end: int, a: int, b: int, c: int) -> int:
     """The offset of the first of three bytes from `at` on, or `end`. The buffer ends in `SLACK`."""
     while at < end:
-        found = _equal_bits(buffer, at, a) | _equal_bits(buffer, at, b) | _equal_bits(buffer, at, c)
+        found = equal_bits(buffer, at, a) | equal_bits(buffer, at, b) | equal_bits(buffer, at, c)
         if found:
             return min(at + trailing_zeros(found), end)
         at += _WIDTH

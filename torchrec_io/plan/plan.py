@@ -79,6 +79,14 @@ class Work(NamedTuple):
         step = int(self.steps[i]) + 1
         return replace(self.start, step=step, taken=self.start.taken + step - self.start.step)
 
+    def cut(self, steps: Callable[[float], int]) -> Iterator[Work]:
+        """Parts in turn. `steps` is given the records of a step, and says how many steps the next part has."""
+        first, count = 0, len(self.steps)
+        while first < count:
+            stop = min(first + max(steps(len(self.ids) / count), 1), count)
+            yield self.part(first, stop)
+            first = stop
+
     def part(self, first: int, stop: int) -> Work:
         bounds, pieces = self.bounds[first : stop + 1], self.pieces
         a, b = bounds[0], bounds[-1]

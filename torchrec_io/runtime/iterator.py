@@ -117,16 +117,6 @@ def read_blocks(
     in_worker = get_worker_info() is not None
     pacer = Pacer(plan.order, pipeline.has_maps, pipeline.threads, in_worker, _STEPS_TO_A_DEVICE if finish else 1)
 
-    def tasks() -> Iterator[Work]:
-        for work in announced(
-            plan.walk(start, share, turns), source, plan.order, share.world * turns.workers, pacer.least
-        ):
-            first, per_step = 0, len(work.ids) / len(work.steps)
-            while first < len(work.steps):
-                stop = min(first + pacer.steps(per_step), len(work.steps))
-                yield work.part(first, stop)
-                first = stop
-
     def make(work: Work) -> list[Any]:
         try:
             items = rows(source.draw(work.ids, None, work.seeds), len(work.ids)) if rows else pipeline.make(work)
@@ -149,7 +139,8 @@ def read_blocks(
         pacer.note(len(work.ids), len(work.steps), time.thread_time() - began)
         return Block(items, work.after)
 
-    queue = tasks()
+    works = announced(plan.walk(start, share, turns), source, plan.order, share.world * turns.workers, pacer.least)
+    queue = (part for work in works for part in work.cut(pacer.steps))
     for work in itertools.islice(queue, 1):  # A peek, or a pass of one step, needs no threads.
         yield run(work)
         try:

@@ -28,7 +28,7 @@ def announced(works: Iterator[Work], source: Source, order: Order, readers: int,
         if stop < len(work.steps):
             works = itertools.chain([work.part(stop, len(work.steps))], works)
     most = min(reach / _HINTS, layout.count / readers) if layout.whole else reach / _HINTS
-    parts = (part for work in works for part in _cut(work, most))
+    parts = (part for work in works for part in work.cut(lambda per_step: int(most / per_step)))
     waiting, ahead, in_lap = collections.deque[Work](), 0, 0
     while True:
         for part in itertools.islice(parts, 2 if ahead < reach else 0 if waiting else 1):
@@ -42,9 +42,3 @@ def announced(works: Iterator[Work], source: Source, order: Order, readers: int,
         if in_lap * readers >= layout.count:
             source.end_lap(last=False)
             in_lap = 0
-
-
-def _cut(work: Work, records: float) -> Iterator[Work]:
-    steps = len(work.steps)
-    stride = max(int(records * steps / len(work.ids)), 1)
-    return (work.part(first, min(first + stride, steps)) for first in range(0, steps, stride))

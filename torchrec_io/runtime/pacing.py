@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 
-from ..cores import usable_cores
+from ..machine import usable_cores
 from ..plan.order import Order
 
 # Long enough to make the cost of handing over a task small, and short enough to stay in cache. A worker hands over
@@ -35,7 +35,7 @@ class Pacer:
     def steps(self, per_step: float) -> int:
         """The steps for the next task, if each has this many records."""
         steps = self._records / per_step
-        return max(int(max(steps, min(self._together * steps, self._together, self._most / per_step))), 1)
+        return int(max(steps, min(self._together * steps, self._together, self._most / per_step)))
 
     def note(self, records: int, steps: int, seconds: float) -> None:
         self._records = max(self.least, min(self._most, records * min(self._seconds / max(seconds, 1e-6), 4)))

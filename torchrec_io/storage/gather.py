@@ -19,6 +19,7 @@ from numba import types
 from ..blobs import Blobs
 from ..columns import offsets_of
 from ..errors import CorruptRecordError, Place
+from ..machine import usable_memory
 from ..mapping import drop_pages, map_file
 from ..native.crc import crc32c_fetching
 from ..native.jit import I64, I64Out, U8Out, gil_kernel, helper, kernel
@@ -46,7 +47,8 @@ from .staging import TRAILER, staged_path
 _LINUX = sys.platform == "linux"
 _SMALL_RANGE = 256 << 10
 _MAX_MAPPED_FILES = 16384
-_MAX_RESIDENT = 2 << 30  # Mapped pages are dropped each time this much has been read.
+# Data stays mapped if it takes at most this share of memory. If not, its pages are dropped each time so much is read.
+_KEPT_SHARE, _MAX_RESIDENT = 0.25, 2 << 30
 _PREFETCHED = 8
 _WORTH_OVERLAPPING = 4096
 _STATX = 256  # The bytes at the start of a kernel's work space that `statx` fills.
@@ -99,7 +101,7 @@ class FileSet:
         self._table = np.zeros((len(files), _COLUMNS), np.int64)
         self._paths: dict[tuple[int, str], np.ndarray] = {}
         self._maps: dict[int, tuple[Any, np.ndarray]] = {}
-        self._resident, self._is_large = 0, sum(sizes) > _MAX_RESIDENT
+        self._resident, self._is_large = 0, sum(sizes) > max(_MAX_RESIDENT, _KEPT_SHARE * usable_memory())
         # A map would keep the space of a copy that the cache has removed.
         self._copies_fit = self._copies.size < cache.limit() // 2
         small = mean_range < _SMALL_RANGE and len(files) <= _MAX_MAPPED_FILES

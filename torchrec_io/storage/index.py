@@ -16,9 +16,8 @@ import numpy as np
 
 from ..blobs import Blobs
 from ..columns import offsets_of, owner
-from ..cores import usable_cores
 from ..errors import Place
-from ..lazy import lazy
+from ..machine import usable_cores
 from ..native.jit import I64, I64Out, kernel
 from ..native.search import find_cell
 from ..progress import progress_bar
@@ -113,10 +112,6 @@ class Index:
     def each_summary(self) -> Iterator[Any]:
         """They are kept as text: as objects, those of many files would keep the garbage collector busy."""
         return (json.loads(note["summary"] or "null") for note in self._notes)
-
-    @lazy
-    def summaries(self) -> list[Any]:
-        return list(self.each_summary())
 
     def __len__(self) -> int:
         return int(self.firsts[-1])

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..blobs import Blobs
 from ..errors import CorruptRecordError, RowError
-from ..native.delimiters import _equal_bits, find_any
+from ..native.delimiters import equal_bits, find_any
 from ..native.jit import I64, U8, I64Out, U8Out, helper, kernel
 from ..native.memory import drop_lowest_one, item, load8, set_item, store8, trailing_zeros
 from .scanning import CR, LF, SPACE, Chunk
@@ -104,8 +104,8 @@ def _skip_spaces(buffer: U8, at: int, end: int, delimiter: int) -> int:
 @helper
 def _field_ends(buffer: U8, at: int, delimiter: int) -> int:
     """A bit for each of 64 bytes that is a delimiter or ends a line."""
-    low = _equal_bits(buffer, at, delimiter) | _equal_bits(buffer, at, LF) | _equal_bits(buffer, at, CR)
-    high = _equal_bits(buffer, at + 32, delimiter) | _equal_bits(buffer, at + 32, LF) | _equal_bits(buffer, at + 32, CR)
+    low = equal_bits(buffer, at, delimiter) | equal_bits(buffer, at, LF) | equal_bits(buffer, at, CR)
+    high = equal_bits(buffer, at + 32, delimiter) | equal_bits(buffer, at + 32, LF) | equal_bits(buffer, at + 32, CR)
     return low | high << 32
 
 

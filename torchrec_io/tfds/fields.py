@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..blobs import Blobs
-from ..columns import Column, Columns, objects, offsets_of, owner
+from ..columns import Column, Columns, objects, offsets_of, outer_row
 from ..conform import conform
 from ..cuts import Cut
 from ..errors import RowError, SchemaError
@@ -105,12 +105,12 @@ class _Nested(Field):
         try:
             items = self._items(flat.values[numbers.values], shapes.values[numbers.values])
         except RowError as error:
-            raise RowError(_record(numbers.offsets, error.row), error.cause, self.name, error.kind) from None
+            raise RowError(outer_row(numbers.offsets, error.row), error.cause, self.name, error.kind) from None
         values, levels = items.values, [*numbers.offsets, *items.offsets]
         while len(levels) > max(self._depth, bool(cut and self.name in cut.names)):
             size = self._leaf.lengths[len(levels) - 1]
             if (wrong := np.diff(level := levels.pop()) != size).any():
-                raise RowError(_record(levels, wrong.argmax()), f"has a sequence without its {size} items", self.name)
+                raise RowError(outer_row(levels, wrong.argmax()), f"has a sequence without its {size} items", self.name)
             values = values.reshape(len(level) - 1, size, *values.shape[1:])
         return Column(values, tuple(levels))
 
@@ -194,12 +194,6 @@ def _stores_shape(leaf: Leaf) -> bool:
 
 def _cut(column: Column, name: str, cut: Cut | None) -> Column:
     return cut.apply({name: column})[name] if cut else column
-
-
-def _record(levels: Any, item: Any) -> int:
-    for level in reversed(levels):
-        item = owner(level, item)
-    return int(item)
 
 
 def _check_shape(row: int, array: np.ndarray, shape: Any, name: str) -> None:

@@ -60,10 +60,6 @@ class Shards(TFRecordSource):
         return Index.of_start(self.files, self, self.sampled)
 
     @lazy
-    def damaged(self) -> list[str]:
-        return []
-
-    @lazy
     def layout(self) -> Layout:
         if self.sampled is not None:
             return Layout(self.index.counts, self.index.sizes)

@@ -12,7 +12,7 @@ from .. import tensor_proto
 from ..blobs import Blobs
 from ..errors import Place, RowError, SchemaError
 from ..features import Feature
-from ..native.jit import I64, U8, I64Out, kernel
+from ..native.jit import I64, U8, I64Out, gil_kernel, kernel
 from ..native.memory import load64
 from ..native.wire import read_field
 from ..tensor_proto import MARK_WORD
@@ -51,12 +51,18 @@ class Seen:
         self.counts, self.steps = _hull(self.counts, other.counts), _hull(self.steps, other.steps)
         self.widths = _hull(self.widths, other.widths)
         self.kinds = {**other.kinds, **self.kinds}
-        self.tensor_types += [pair for pair in other.tensor_types if pair not in self.tensor_types]
-        self.axes = list(map(_hull, self.axes, other.axes)) or self.axes or other.axes
+        if other.tensors:
+            self.tensor_types += [pair for pair in other.tensor_types if pair not in self.tensor_types]
+            self.axes = list(map(_hull, self.axes, other.axes)) or self.axes or other.axes
+
+
+def _add(known: dict[Any, Seen], key: Any, seen: Seen) -> None:
+    if known.setdefault(key, seen) is not seen:
+        known[key].add(seen)
 
 
 def _hull(a: list[int], b: list[int]) -> list[int]:
-    return [min(a[0], b[0]), max(a[1], b[1])]
+    return a if a == b else [min(a[0], b[0]), max(a[1], b[1])]
 
 
 class Summarizer:
@@ -85,7 +91,7 @@ class Summarizer:
             found += self._sum_up(located, first + done, offsets[done:])
             done += count
         for slot, seen in found:
-            self._seen.setdefault(slot, Seen()).add(seen)
+            _add(self._seen, slot, seen)
 
     def summary(self) -> list[Any]:
         return [[key, section, vars(seen)] for (key, section), seen in self._seen.items()]
@@ -101,16 +107,14 @@ class Summarizer:
         self.keys = Keys(list(known))
 
     def _sum_up(self, located: Located, first: int, offsets: np.ndarray) -> Iterable[tuple[tuple[str, Any], Seen]]:
-        for slot in np.flatnonzero(located.totals[:, at.PRESENT]).tolist():
+        for slot in located.totals[:, at.PRESENT].nonzero()[0].tolist():
             total, key = located.totals[slot].tolist(), self.keys.slots[slot]
             ranges = (total[low : low + 2] for low in (at.MIN_COUNT, at.MIN_STEPS, at.MIN_WIDTH))
             seen = Seen(total[at.PRESENT], total[at.FLAGS], total[at.VALUES], *ranges)
-            spans, known = located.spans[:, slot], self._seen.get(key)
+            known = self._seen.get(key)
             for kind, name in at.KINDS.items():
                 if seen.flags & kind and not (known and name in known.kinds):
-                    holding = ((spans[:, 0] & kind) != 0) & ((spans[:, 1] & 0xFFFFFFFF) != 0)
-                    if holding.any():
-                        row = int(holding.argmax())
+                    if (row := _first_holding(located.spans.reshape(-1), len(located.totals), slot, kind)) >= 0:
                         seen.kinds[name] = [self._path, first + row, int(offsets[row])]
             if seen.flags == at.BYTES | at.IN_CONTEXT:
                 _note_tensors(seen, located, slot)
@@ -124,6 +128,15 @@ def _note_tensors(seen: Seen, located: Located, slot: int) -> None:
         headers = tensor_proto.read_headers(Blobs(located.buffer, starts[: seen.tensors], stops[: seen.tensors]))
         seen.tensor_types = np.unique(np.column_stack([headers.codes, headers.ranks]), axis=0).tolist()
         seen.axes = np.column_stack([headers.dims.min(axis=0), headers.dims.max(axis=0)]).tolist()
+
+
+@gil_kernel
+def _first_holding(spans: I64, slots: int, slot: int, kind: int) -> int:
+    for record in range(len(spans) // (2 * slots)):
+        span = 2 * (record * slots + slot)
+        if spans[span] & kind and spans[span + 1] & 0xFFFFFFFF:
+            return record
+    return -1
 
 
 @kernel
@@ -144,7 +157,7 @@ def merge(summaries: Iterable[list[Any]]) -> dict[str, Seen]:
     merged: dict[tuple[str, int], Seen] = {}
     for summary in summaries:
         for key, section, seen in summary:
-            merged.setdefault((key, section), Seen()).add(Seen(**seen))
+            _add(merged, (key, section), Seen(**seen))
     for key, section in list(merged):
         # A writer cannot tell that an empty list was meant as a feature list, and puts it in the context.
         if section == 0 and (key, 1) in merged and merged[key, 0].flags == at.IN_CONTEXT:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..cores import usable_cores
+from ..machine import usable_cores
 from ..native.memory import address_of
 from ..storage.parallel import in_threads
 

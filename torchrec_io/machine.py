@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""How many cores and how much memory this process may use."""
 
 from __future__ import annotations
 
@@ -16,6 +16,14 @@ def usable_cores() -> int:
         machine = min(machine, math.ceil(int(quota) / int(period)))
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     return max(1, min(allowed, machine) // local_ranks())
+
+
+def usable_memory() -> int:
+    """This rank's share, in bytes, of the machine's memory or of its container's limit."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):
+        machine = min(machine, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return machine // local_ranks()
 
 
 def local_ranks() -> int:
