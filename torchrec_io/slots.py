@@ -23,7 +23,7 @@ from .native.memory import address_of
 LARGE = 64 << 10
 """A smaller array is copied sooner than it is lent."""
 _MOST_SLOTS = 96  # Each holds a descriptor in the worker.
-_MOST_BORROWED = 48
+_MOST_BORROWED, _MOST_FREE = 48, 24
 
 # A slot starts with these words: loans that have ended, and whether it must not be filled again or has been closed.
 _RETURNED, _RETIRED, _CLOSED = range(3)
@@ -57,6 +57,8 @@ class _Slot:
 
     def close(self) -> None:
         self.header[_CLOSED] = 1
+        if not self.header[_RETIRED]:  # Free its pages, since the parent may have it mapped for a while yet.
+            os.ftruncate(self.descriptor, _HEADER)
         os.close(self.descriptor)
 
 
@@ -97,8 +99,8 @@ def _can_lend(pid: int) -> bool:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """`np.empty` for an array of numbers that may become part of a batch. In a worker, a large one is in a slot."""
-    if _state.lending and (size := math.prod(shape) * dtype.itemsize) >= LARGE:
+    """`np.empty` for what may become part of a batch. In a worker, a large array of numbers is in a slot."""
+    if _state.lending and not dtype.hasobject and (size := math.prod(shape) * dtype.itemsize) >= LARGE:
         if (memory := take(size, _MOST_SLOTS * 3 // 4)) is not None:  # The rest are kept for sending.
             return np.ndarray(shape, dtype, memory)
     return np.empty(shape, dtype)
@@ -110,16 +112,18 @@ def take(size: int, most: int = _MOST_SLOTS) -> np.ndarray | None:
         free = [slot for slot in _state.slots if slot.header[_RETURNED] == slot.lent and slot.user() is None]
         if len(_state.slots) - len(free) >= most:
             return None
-        fitting = [slot for slot in free if size <= slot.room and not slot.header[_RETIRED]]
-        if not fitting:
-            for slot in [slot for slot in free if slot.header[_RETIRED]] or free[:1]:
-                _state.slots.remove(slot)
-                slot.close()
+        fitting = (slot for slot in free if size <= slot.room and not slot.header[_RETIRED])
+        slot = min(fitting, key=lambda slot: slot.room, default=None)
+        # A new slot takes the place of one that is of no use.
+        for spare in free[_MOST_FREE:] if slot else [other for other in free if other.header[_RETIRED]] or free[:1]:
+            if spare is not slot:
+                _state.slots.remove(spare)
+                spare.close()
+        if slot is None:
             try:
-                _state.slots.append(_Slot(size))
+                _state.slots.append(slot := _Slot(size))
             except OSError:  # The queue would drop a batch whose pickling failed, and the DataLoader would wait for it.
                 return None
-        slot = min(fitting or _state.slots[-1:], key=lambda slot: slot.room)
         memory = _own_view(slot.memory, _HEADER, size)
         slot.user = weakref.ref(memory)
         return memory

@@ -85,7 +85,8 @@ def write(name: str) -> None:
 
 def long_epoch(name: str) -> None:
     """Starting and stopping workers is a large part of the short epochs in `main`."""
-    compare(name, {"batches": ours(name), "batches, 2 workers": ours(name, workers=2)}, {"tf.data": tf_data(name)})
+    peers = {"tf.data": tf_data(name), **({"DALI": dali(name)} if name.startswith("images") else {})}
+    compare(name, {"batches": ours(name), "batches, 2 workers": ours(name, workers=2)}, peers)
 
 
 def scale() -> None:
@@ -97,7 +98,7 @@ CASES = {
     **{name: functools.partial(main, name) for name in workloads.MAIN},
     **{f"{name}_records": functools.partial(records, name) for name in workloads.MAIN},
     **{name: functools.partial(other, name) for name in (*workloads.OTHER, *workloads.REAL)},
-    **{name: functools.partial(long_epoch, name) for name in ("raw_x10", "speech_x10")},
+    **{name: functools.partial(long_epoch, name) for name in ("raw_x10", "speech_x10", "images_x10")},
     "lengths": lengths,
     **{f"{name}_write": functools.partial(write, name) for name in WRITTEN},
     "scale": scale,

@@ -90,6 +90,19 @@ def test_a_forked_child_keeps_a_batch_that_its_parent_drops(ds):
     assert child.exitcode == 0
 
 
+def test_batches_of_any_sizes_dropped_in_any_order_stay_whole(ds):
+    def widen(batch):
+        width = int(batch["id"][0]) * 7919 % 60_000 + 1
+        return rio.pad_collate([{"x": np.full(width, int(batch["id"][0]))}, {"x": np.zeros(0, np.int64)}])
+
+    rng, held = np.random.default_rng(0), {}
+    for i, batch in enumerate(DataLoader(ds.batch(1).map(widen), None, num_workers=2)):
+        held[i] = batch["x"]
+        for key in [key for key in held if rng.random() < (1 if i % 100 == 99 else 0.01)]:
+            assert (held.pop(key) == torch.tensor([[key], [0]])).all()
+    assert not held
+
+
 class Delayed(IterableDataset):
     """Holds more batches in the worker than it has slots."""
 

@@ -70,13 +70,19 @@ def random_example(rng):
         return mutated(rng, made) if rng.random() < 0.06 else made
 
     def numbers():
-        return ints(*(rng.getrandbits(rng.choice([3, 14, 64])) for _ in range(rng.choice([0, 1, 3, 40]))))
+        bits = rng.choice([[3, 14, 64], [3, 14, 56], [7]])
+        return ints(*(rng.getrandbits(rng.choice(bits)) for _ in range(rng.choice([0, 1, 3, 40, 90]))))
+
+    def frames():
+        width = rng.randrange(14, 40)
+        return [some(lambda: floats(*rng.sample(range(99), width))) for _ in range(rng.randrange(4))]
 
     features = {
         "i": some(numbers),
         "float_values": some(lambda: floats(*[0.5] * rng.randrange(4))),
         "b": some(lambda: strings(*(rng.randbytes(rng.randrange(150)) for _ in range(rng.randrange(3))))),
         "steps": [some(numbers) for _ in range(rng.randrange(4))],
+        "frames": frames(),
         "unpacked": some(lambda: field(3, b"\x08\x01" * rng.randrange(3))),
     }
     return some(lambda: example(**dict(rng.sample(list(features.items()), rng.randint(1, 5)))))
@@ -105,7 +111,9 @@ def fuzz_given_features(rng):
     dtype, name = rng.choice(["int64", "float32", "bytes", "int16", "str"]), rng.choice(["i", "steps", "b", "t"])
     encoding = rng.choice(["tensor", "tensor", "raw", "zlib"]) if name in "bt" and dtype == "int16" else None
     features = {name: Feature(dtype, given, encoding=encoding, optional=rng.random() < 0.5)}
-    if rng.random() < 0.3:
+    if rng.random() < 0.1:
+        features = {"t": Feature("uint8", (len(tensor),), encoding="raw")}
+    elif rng.random() < 0.3:
         features = {"t": Feature("int16", (None,) * len(shape), encoding="tensor")}
     assert len(to_records(Decoder(features, list(features))(as_blobs(payloads)))) == 1
 

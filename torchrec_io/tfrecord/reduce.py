@@ -19,6 +19,7 @@ Value: TypeAlias = tuple[int, bytes, str | None]
 """A form, its bytes, and the type that a reader would infer, which must be the same in all records or None."""
 
 _TEXT = (bytes, str, bytearray, memoryview)
+_LARGE_VALUE = 4096
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
 _pack_integer, _pack_float = struct.Struct("<q").pack, struct.Struct("<f").pack
 
@@ -165,6 +166,8 @@ def reduce_column(column: Any) -> tuple[Cells, str] | None:
     if isinstance(column, np.ndarray) and column.dtype != object and not np.ma.is_masked(column):
         values, ndim, lengths = np.asarray(column), column.ndim - 1, np.full(len(column), column.size // len(column))
     elif (kinds := set(map(type, column))) in ({bytes}, {str}):
+        if len(column[0]) > _LARGE_VALUE:  # As records they are encoded a block at a time, which stays in cache.
+            return None
         try:
             return Cells.of(np.full(len(column), BYTES), list(map(SCALARS[kinds.pop()], column))), "bytes"
         except UnicodeError:  # Going value by value finds its place.
