@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,7 +38,7 @@ class IndexedDataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Many records, read and decoded together."""
         direct = stand_in(self, has_columns=not self.source.has_maps)
-        ids, count = np.fromiter(map(operator.index, indices), np.int64), len(self)
+        ids, count = np.frombuffer(array.array("q", list(indices)), np.int64), len(self)
         if not len(ids):
             return []
         if ids.min() < -count or ids.max() >= count:

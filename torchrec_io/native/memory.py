@@ -85,7 +85,7 @@ def _storer(bits: int) -> Any:
 
 
 load8, load16, load32, load64 = map(_loader, (8, 16, 32, 64))
-store8, store16, store32, store64 = map(_storer, (8, 16, 32, 64))
+store8, store32, store64 = map(_storer, (8, 32, 64))
 
 
 @helper

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import platformdirs
 
 from .arrays import Arrays, read_arrays, write_arrays
@@ -66,10 +65,10 @@ def entries() -> list[tuple[Path, os.stat_result]]:
     return sorted(found, key=lambda pair: max(pair[1].st_atime_ns, pair[1].st_mtime_ns))
 
 
-def lock(path: Path, wait: bool = True) -> filelock.BaseFileLock:
+def lock(path: Path, wait: bool = True) -> contextlib.AbstractContextManager[int]:
     """The lock for making an entry. Entries of a kind share 256 lock files, so never nest two of one kind."""
     kind, digest = path.name.split("-")
-    return filelock.FileLock(path.parent / "locks" / f"{kind}-{digest[:2]}", -1 if wait else 0, poll_interval=0.01)
+    return locked(path.parent / "locks" / f"{kind}-{digest[:2]}", wait)
 
 
 def touch(path: Path) -> bool:
@@ -203,7 +202,7 @@ def _explained(path: Path) -> Iterator[None]:
 def arrays(path: Path, build: Callable[[], tuple[Any, Any]], wait: bool = True) -> Arrays:
     """The entry's content, which one process builds if it is absent or damaged.
 
-    Without `wait`, raises `filelock.Timeout` if another process is building it.
+    Without `wait`, raises `BlockingIOError` if another process is building it.
     """
     while not (touch(path) and (found := read_arrays(path))):
         with lock(path, wait):

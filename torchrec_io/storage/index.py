@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
-import filelock
 import numpy as np
 
 from ..blobs import Blobs
@@ -180,7 +179,7 @@ class _Build:
             return cache.arrays(path, self._joined)
 
     def _claim(self, file: DataFile) -> None:
-        with contextlib.suppress(filelock.Timeout):
+        with contextlib.suppress(BlockingIOError):
             found = self._saved.get(file) or self._cached(file, wait=False)
             if self._held < _HELD_OFFSETS:
                 self._claimed[file], self._held = found, self._held + found.note["count"]

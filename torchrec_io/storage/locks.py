@@ -1,4 +1,4 @@
-"""A lock on a local file, for short turns among processes. `filelock` would take a millisecond for each."""
+"""A lock on a file, for taking turns among threads and processes. It ends with a process that is killed."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[int]:
-    """The descriptor of the file, which is made if need be, for the caller alone while the context lasts."""
+def locked(path: Path, wait: bool = True) -> Iterator[int]:
+    """The descriptor of the file, which is made if need be, for the caller alone while the context lasts.
+
+    Without `wait`, raises `BlockingIOError` if another has it.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield descriptor
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a forked child has the descriptor too.
