@@ -38,9 +38,9 @@ _MESSAGES: dict[str, list[tuple[str, int, str]]] = {
 }
 
 
-def message(name: str) -> Any:
-    """A new, empty message. An Example is a SequenceExample with no feature lists."""
-    return _classes()[f"torchrec_io.{name}"]()
+def message(name: str, **fields: Any) -> Any:
+    """A new message. An Example is a SequenceExample with no feature lists."""
+    return _classes()[f"torchrec_io.{name}"](**fields)
 
 
 def parse(name: str, payload: Any) -> Any:

@@ -134,17 +134,15 @@ def _sequence(items: Sequence[Any]) -> Value:
 
 
 def _strings(items: Sequence[Any]) -> Value:
-    listed = protos.message("BytesList")
     if type(items[0]) is bytes:
         try:
-            listed.value.extend(items)
-            return FIELDS, listed.SerializeToString(), "bytes"
+            return FIELDS, protos.message("BytesList", value=items).SerializeToString(), "bytes"
         except TypeError:  # Some item is of another kind.
-            listed.Clear()
+            pass
     kinds = set(map(type, items))
     if not all(issubclass(kind, _TEXT) for kind in kinds):
         raise ValueError("mixes strings with other values")
-    listed.value.extend(map(str.encode if kinds == {str} else _as_text, items))
+    listed = protos.message("BytesList", value=map(str.encode if kinds == {str} else _as_text, items))
     return FIELDS, listed.SerializeToString(), "bytes"
 
 
