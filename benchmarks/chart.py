@@ -1,8 +1,9 @@
-"""`python -m benchmarks.chart` draws docs/speed.svg from the latest results of the six TFRecord workloads."""
+"""`python -m benchmarks.chart` draws docs/speed.svg from the median of the last three runs of each workload."""
 
 from __future__ import annotations
 
 import json
+import statistics
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -11,8 +12,9 @@ from .environments import ROOT
 from .harness import DATA, Result
 from .tfrecord.workloads import MAIN
 
-latest = {entry["title"]: entry for entry in map(json.loads, (DATA / "results.jsonl").read_text().splitlines())}
-ratios = [Result(**latest[name]["batches"]).rate / Result(**latest[name]["tf.data"]).rate for name in MAIN]
+entries = list(map(json.loads, (DATA / "results.jsonl").read_text().splitlines()))
+runs = [[entry for entry in entries if entry["title"] == name][-3:] for name in MAIN]
+ratios = [statistics.median(Result(**e["batches"]).rate / Result(**e["tf.data"]).rate for e in own) for own in runs]
 
 matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.family": "sans-serif"})
 figure = Figure((7, 2.3), layout="constrained")
