@@ -63,7 +63,7 @@ class PadCollate:
             for name, column in columns.items():
                 feature, values = self.features.get(name), column.values
                 if values.dtype == object:
-                    is_plain = not column.offsets and isinstance(values[0], str | bytes)
+                    is_plain = is_stacked(column)
                 elif feature:
                     is_plain = not (feature.is_text or feature.is_ragged or feature.is_irregular)
                     is_plain &= len(column.offsets) == (not feature.is_fixed)
@@ -212,6 +212,11 @@ class PadCollate:
             if feature and feature.dtype == "bfloat16":
                 padded[""] = _tensor(padded[""]).bfloat16()
         return batches
+
+
+def is_stacked(column: Column) -> bool:
+    """Whether each row is one string, or numbers of one shape, so that the column needs no padding."""
+    return not column.offsets and (column.values.dtype != object or isinstance(column.values[0], str | bytes))
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,7 +142,7 @@ def _payloads_of(source: Source) -> tuple[Source | None, list[Derived]]:
         subsets.append(source)
         source = source.parent
     if type(source) is TFRecordSource and (source.request is None or not source.request.named):
-        return TFRecordSource(source.files, None, sys.maxsize if source.damaged else 0), subsets
+        return TFRecordSource(source.files, None, source.skip_damaged), subsets
     return None, []
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from ..storage.paths import Files
 from ..tfrecord.opennmt import SequenceRecordSource
-from .base import Dataset
+from .files import FileDataset
 
 
-class SequenceRecordDataset(Dataset):
+class SequenceRecordDataset(FileDataset):
     """`tensor`, float32 `[steps, depth]`, and `length` for each record of OpenNMT-tf 1 or 2. The depth is found.
 
     Args:
@@ -28,10 +28,4 @@ class SequenceRecordDataset(Dataset):
         skip_damaged: int = 0,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._files = SequenceRecordSource.open(files, with_ids, storage_options).skipping(skip_damaged)
-        super().__init__(self._files)
-
-    @property
-    def damaged(self) -> list[str]:
-        """The place and cause of everything that `skip_damaged` left out."""
-        return self._files.damaged
+        super().__init__(SequenceRecordSource.open(files, with_ids, storage_options).skipping(skip_damaged))

@@ -10,22 +10,10 @@ from ..storage.paths import Files
 from ..text.csv import CsvSource
 from ..text.libsvm import LibSVMSource
 from ..text.lines import TextLineSource
-from ..text.scanning import TextSource
-from .base import Dataset
+from .files import FileDataset
 
 
-class _TextDataset(Dataset):
-    def __init__(self, source: TextSource) -> None:
-        self._files = source
-        super().__init__(source)
-
-    @property
-    def damaged(self) -> list[str]:
-        """The place and cause of everything that `skip_damaged` left out."""
-        return self._files.damaged
-
-
-class TextLineDataset(_TextDataset):
+class TextLineDataset(FileDataset):
     """`{"text": line}` for each line of text files, plain or compressed. Empty lines are kept.
 
     Args:
@@ -50,7 +38,7 @@ class TextLineDataset(_TextDataset):
         super().__init__(TextLineSource.open(files, skip, comment, encoding, skip_damaged, storage_options))
 
 
-class CsvDataset(_TextDataset):
+class CsvDataset(FileDataset):
     """The rows of CSV files, plain or compressed, as dicts. Columns are matched by name, in any order.
 
     Args:
@@ -106,7 +94,7 @@ class CsvDataset(_TextDataset):
         super().__init__(source)
 
 
-class LibSVMDataset(_TextDataset):
+class LibSVMDataset(FileDataset):
     """`label`, `indices` and `values` for each line of LibSVM files, and `qid` if they have it.
 
     Indices come sorted, and the values of a repeated index are added up.

@@ -8,10 +8,10 @@ from typing import Any
 from ..features import FeatureSpec
 from ..storage.paths import Files
 from ..tfrecord.source import TFRecordSource
-from .base import Dataset
+from .files import FileDataset
 
 
-class TFRecordDataset(Dataset):
+class TFRecordDataset(FileDataset):
     """Examples or SequenceExamples from TFRecord files, plain or compressed, as flat dicts. CRCs are checked.
 
     Args:
@@ -35,10 +35,4 @@ class TFRecordDataset(Dataset):
         index: Files | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._files = TFRecordSource.open(files, features, raw, skip_damaged, storage_options, index)
-        super().__init__(self._files)
-
-    @property
-    def damaged(self) -> list[str]:
-        """The place and cause of everything that `skip_damaged` left out."""
-        return self._files.damaged
+        super().__init__(TFRecordSource.open(files, features, raw, skip_damaged, storage_options, index))

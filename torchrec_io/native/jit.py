@@ -19,7 +19,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import llvmlite.binding
 import numba
 import numpy as np
-import numpy.ma
+import numpy.ma  # Numba imports it at the first call, which each forked worker would otherwise pay for.
 from numba import types
 from numba.core.caching import FunctionCache, NullCache
 from numba.core.ccallback import CFunc

@@ -9,11 +9,10 @@ import itertools
 import sys
 from typing import Any
 
-import numpy as np
 from torch.utils.data import default_collate, default_convert
 
-from ..collate import PLAIN, PadCollate, pad_collate
-from ..columns import Column, Columns, concatenate, slice_columns, to_records
+from ..collate import PLAIN, PadCollate, is_stacked, pad_collate
+from ..columns import Columns, concatenate, slice_columns, to_records
 from .callers import FETCHER
 from .transport import sealed
 
@@ -54,14 +53,9 @@ class StandIn:
         columns = {name: concatenate([part[name] for part in parts]) for name in parts[0]} if parts[1:] else parts[0]
         if self._collate is not default_collate:
             return self._collate.as_records(columns)
-        if all(map(_is_stacked, columns.values())):
+        if all(map(is_stacked, columns.values())):
             return PLAIN.as_records(columns, stack=True)
         return default_collate(to_records(columns))
-
-
-def _is_stacked(column: Column) -> bool:
-    values: np.ndarray = column.values
-    return not column.offsets and (values.dtype != object or isinstance(values[0], str | bytes))
 
 
 def stand_in(dataset: object, is_finished: bool = False, has_columns: bool = False) -> StandIn | None:
