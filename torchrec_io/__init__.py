@@ -32,7 +32,7 @@ _HOMES = {
     "write_sequence_record": "tfrecord.opennmt",
     "zip": "datasets.combine",
 }
-_MODULES = ("collate", "convert", "explore", "mindrecord")
+_MODULES = ("collate", "convert", "explore", "lightning", "mindrecord")
 
 __all__ = [name for name in _HOMES if name != "zip"]  # A star import must not hide the builtin.
 

@@ -16,7 +16,7 @@ from .columns import WHOLE, Column, Columns, objects, offsets_of, side_name, wit
 from .errors import RowError, SchemaError, nearest
 from .features import Feature
 from .padding import Padded, Padding, pad, pad_arrays, pad_each
-from .runtime.transport import for_sending
+from .runtime.transport import seal_results
 
 __all__ = ["PadCollate", "pad_collate"]
 
@@ -49,8 +49,9 @@ class PadCollate:
     def __call__(self, records: Sequence[Any]) -> Any:
         if not len(records):
             raise ValueError("cannot collate an empty batch")
+        seal_results()
         with _rows_of_a_batch():
-            return for_sending(self._collate(list(records), self.features))
+            return self._collate(list(records), self.features)
 
     def as_records(self, columns: Columns, stack: bool = False) -> dict[str, Any]:
         """What a call with the records of these columns gives, mostly without making them.

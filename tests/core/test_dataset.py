@@ -263,7 +263,7 @@ def test_a_copy_carries_on_from_the_same_pass_by_itself(ds, clone):
 
 
 def test_threads_do_not_change_batches(tmp_path):
-    ds = numbered(tmp_path, [3000, 3000]).shuffle().batch(7)
+    ds = numbered(tmp_path, [3000, 3000]).shuffle(seed=0).batch(7)
     assert plain(list(ds.threads(0))) == plain(list(ds.threads(1))) == plain(list(ds.threads(5)))
 
 

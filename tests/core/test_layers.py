@@ -7,7 +7,7 @@ import importlib.util
 from support import ROOT
 
 LAYERS = [
-    {"datasets", "loader", "cli"},
+    {"datasets", "loader", "lightning", "cli"},
     {"runtime", "collate"},
     {"explore", "convert"},
     {"tfds"},

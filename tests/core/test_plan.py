@@ -15,7 +15,8 @@ from torchrec_io.plan.mixing import Mix
 from torchrec_io.plan.order import Layout
 from torchrec_io.plan.packing import Packing
 from torchrec_io.plan.permute import key_of, permute
-from torchrec_io.plan.plan import Plan, Position, Settings, Turns
+from torchrec_io.plan.plan import Plan, Settings, Turns
+from torchrec_io.plan.position import Position
 from torchrec_io.plan.steps import Share
 
 

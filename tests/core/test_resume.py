@@ -23,12 +23,12 @@ def noise(item, rng):
 
 
 CHAINS = {
-    "records": lambda ds: ds.map(noise, rng=True).shuffle(),
-    "batches": lambda ds: ds.shuffle(window_bytes=500).batch(4).map(noise, rng=True),
-    "tokens": lambda ds: ds.shuffle().batch(max_tokens=50, by="x"),
-    "packed": lambda ds: ds.shuffle().pack("x", 30).batch(2),
-    "repeated": lambda ds: ds.shuffle().repeat(2).batch(5),
-    "mixed": lambda ds: rio.mix([ds.slice(0, 5), ds.slice(5)], [1, 1]).batch(max_tokens=60, by="x").repeat(2),
+    "records": lambda ds: ds.map(noise, rng=True).shuffle(seed=0),
+    "batches": lambda ds: ds.shuffle(seed=0, window_bytes=500).batch(4).map(noise, rng=True),
+    "tokens": lambda ds: ds.shuffle(seed=0).batch(max_tokens=50, by="x"),
+    "packed": lambda ds: ds.shuffle(seed=0).pack("x", 30).batch(2),
+    "repeated": lambda ds: ds.shuffle(seed=0).repeat(2).batch(5),
+    "mixed": lambda ds: rio.mix([ds.slice(0, 5), ds.slice(5)], [1, 1], 0).batch(max_tokens=60, by="x").repeat(2),
 }
 
 
@@ -99,8 +99,8 @@ def test_loader_resumes_on_other_worker_counts_several_times_in_an_epoch(ds, cha
 
 
 def test_loader_forgets_a_peek_but_not_a_pass_that_was_cut_short(ds):
-    loader = rio.Loader(ds.shuffle().batch(3))
-    whole = steps_of(rio.Loader(ds.shuffle().batch(3)))
+    loader = rio.Loader(ds.shuffle(seed=0).batch(3))
+    whole = steps_of(rio.Loader(ds.shuffle(seed=0).batch(3)))
     next(iter(loader))
     assert steps_of(itertools.islice(loader, 3)) == whole[:3]
     state = saved(loader)
@@ -112,10 +112,10 @@ def test_loader_forgets_a_peek_but_not_a_pass_that_was_cut_short(ds):
 
 
 def test_loader_moves_on_when_len_items_were_taken_and_obeys_set_epoch_on_either_object(ds):
-    reference = rio.Loader(ds.shuffle().batch(3))
+    reference = rio.Loader(ds.shuffle(seed=0).batch(3))
     epochs = [all_ids(reference) for _ in range(4)]
     assert len(set(map(tuple, epochs))) == 4
-    loader = rio.Loader(ds.shuffle().batch(3))
+    loader = rio.Loader(ds.shuffle(seed=0).batch(3))
     assert [all_ids(itertools.islice(loader, len(loader))) for _ in range(2)] == epochs[:2]
     loader.dataset.set_epoch(3)
     assert all_ids(loader) == epochs[3]
@@ -126,7 +126,7 @@ def test_loader_moves_on_when_len_items_were_taken_and_obeys_set_epoch_on_either
 
 def test_a_resume_reads_nothing_that_was_consumed(ds):
     read = []
-    loader = rio.Loader(ds.map(lambda record: read.append(int(record["id"])) or record).shuffle().batch(4))
+    loader = rio.Loader(ds.map(lambda record: read.append(int(record["id"])) or record).shuffle(seed=0).batch(4))
     consumed = all_ids(itertools.islice(loader, 3))
     loader.load_state_dict(loader.state_dict())
     read.clear()
@@ -136,14 +136,14 @@ def test_a_resume_reads_nothing_that_was_consumed(ds):
 
 def test_a_state_fits_a_copy_of_the_data_and_nothing_else(tmp_path):
     ds = numbered(tmp_path / "a", [5, 5])
-    state = rio.Loader(ds.shuffle().batch(2)).state_dict()
+    state = rio.Loader(ds.shuffle(seed=0).batch(2)).state_dict()
     copied = rio.TFRecordDataset(shutil.copytree(tmp_path / "a", tmp_path / "b"))
-    rio.Loader(copied.shuffle().batch(2)).load_state_dict(state)
+    rio.Loader(copied.shuffle(seed=0).batch(2)).load_state_dict(state)
     for other, named in [
         (ds.shuffle(seed=1).batch(2), "seed was 0 and is now 1"),
-        (ds.shuffle().batch(3), "batch_size was 2 and is now 3"),
-        (ds.slice(1).shuffle().batch(2), "num_records was 10 and is now 9"),
-        (numbered(tmp_path / "c", [5, 5], first=23).shuffle().batch(2), "fingerprint"),
+        (ds.shuffle(seed=0).batch(3), "batch_size was 2 and is now 3"),
+        (ds.slice(1).shuffle(seed=0).batch(2), "num_records was 10 and is now 9"),
+        (numbered(tmp_path / "c", [5, 5], first=23).shuffle(seed=0).batch(2), "fingerprint"),
     ]:
         with pytest.raises(ValueError, match=named):
             rio.Loader(other).load_state_dict(state)
@@ -153,7 +153,7 @@ def test_a_state_fits_a_copy_of_the_data_and_nothing_else(tmp_path):
         ({}, "not a state"),
     ]:
         with pytest.raises(ValueError, match=named):
-            ds.shuffle().batch(2).load_state_dict(broken)
+            ds.shuffle(seed=0).batch(2).load_state_dict(broken)
 
 
 def test_a_state_of_version_1_still_opens(ds):
@@ -163,9 +163,9 @@ def test_a_state_of_version_1_still_opens(ds):
 
 
 def test_a_dataset_refuses_to_guess_where_its_workers_are(ds):
-    batches = ds.shuffle().batch(3)
-    whole = steps_of(ds.shuffle().batch(3))
-    next(iter(batches))
+    batches = ds.shuffle(seed=0).batch(3)
+    whole = steps_of(ds.shuffle(seed=0).batch(3))
+    list(itertools.islice(batches, 1))
     batches.load_state_dict(batches.state_dict())
     assert steps_of(DataLoader(batches, batch_size=None, num_workers=2)) == whole[1:]
     with pytest.raises(RuntimeError, match="StatefulDataLoader"):
@@ -177,7 +177,7 @@ def test_a_dataset_refuses_to_guess_where_its_workers_are(ds):
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
 def test_stateful_dataloader(ds, options, size, set_epoch):
     def make():
-        dataset = ds.shuffle() if size else ds.shuffle().batch(5)
+        dataset = ds.shuffle(seed=0) if size else ds.shuffle(seed=0).batch(5)
         return StatefulDataLoader(dataset, size, collate_fn=rio.pad_collate if size else None, **options)
 
     def run(loader, epoch):
@@ -232,5 +232,5 @@ VERSION_1_REST = [[1, 6, 14], [19, 7, 5], [0, 21]]
 
 
 def test_a_peek_at_the_only_batch_does_not_move_the_epoch_on(ds):
-    loader = rio.Loader(ds.shuffle().batch(50).shard(0, 2))
+    loader = rio.Loader(ds.shuffle(seed=0).batch(50).shard(0, 2))
     assert steps_of([next(iter(loader))]) == steps_of(loader) != steps_of(loader)

@@ -20,7 +20,7 @@ def ds(tmp_path):
 @settings(max_examples=20)
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=4), st.integers(1, 3), st.integers(1, 3), st.integers(1, 9))
 def test_promises_1_to_4(tmp_path_factory, counts, world, workers, size):
-    ds, count = numbered(tmp_path_factory.mktemp("data"), counts).shuffle(), sum(counts)
+    ds, count = numbered(tmp_path_factory.mktemp("data"), counts).shuffle(seed=0), sum(counts)
     ranks = []
     for rank in range(world):
         loader = DataLoader(ds.batch(size).shard(rank, world), batch_size=None, num_workers=workers)
@@ -36,7 +36,7 @@ def test_promises_1_to_4(tmp_path_factory, counts, world, workers, size):
 def test_a_dataloader_that_batches_has_its_length_and_order_on_any_workers(ds, size, drop_last):
     def loader(workers):
         collate = rio.pad_collate if size else None
-        return DataLoader(ds.shuffle(), size, collate_fn=collate, num_workers=workers, drop_last=drop_last)
+        return DataLoader(ds.shuffle(seed=0), size, collate_fn=collate, num_workers=workers, drop_last=drop_last)
 
     found = list(loader(3))
     assert len(found) == len(loader(3))
@@ -55,7 +55,7 @@ def test_a_dataloader_that_batches_has_its_length_and_order_on_any_workers(ds, s
     ],
 )
 def test_every_pass_is_new_and_set_epoch_reproduces(ds, options):
-    loader, reference = DataLoader(ds.shuffle().batch(8), batch_size=None, **options), ds.shuffle().batch(8)
+    loader, reference = DataLoader(ds.shuffle(seed=0).batch(8), batch_size=None, **options), ds.shuffle(seed=0).batch(8)
     passes = []
     for action in ("pass", "peek", "pass", 5, "pass", "pass", 5, "pass"):
         torch.manual_seed(0)  # Gives fresh workers the same base seed each time.

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
@@ -18,21 +19,26 @@ from ..features import Feature, Schema, as_names
 from ..plan.buckets import TokenBudget
 from ..plan.order import DEFAULT_WINDOW
 from ..plan.packing import Packing
-from ..plan.plan import Position, Turns
-from ..plan.state import Saved, from_state, to_state
-from ..plan.steps import TAILS, Share, Tail
-from ..runtime import callers
+from ..plan.position import Position
+from ..plan.state import from_state, to_state
+from ..plan.steps import TAILS, Tail
+from ..runtime import callers, working
 from ..runtime.fetchers import stand_in
-from ..runtime.iterator import Block, Progress, Rows, from_start, items_of, read_blocks
-from ..runtime.passes import Passes
+from ..runtime.iterator import items_of, read_blocks
+from ..runtime.passes import Choice, Passes
 from ..runtime.pipeline import Pipeline
-from ..runtime.ranks import find_rank, group_rank
-from ..runtime.transport import for_sending, is_sending
+from ..runtime.ranks import group_members
+from ..runtime.starting import Start, chain_of, length_of, own_rank, share_of
+from ..runtime.watching import watch_launch
 from ..sources.base import Source
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
 from ..sources.transforms import Enumerated, Map, Mapped, Renamed
 from ..sources.windows import Windows
 from .indexed import IndexedDataset
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 _BATCHING = ("pack", "batch")
 _ORDERING = ("mix", "shuffle", "repeat", "shard", *_BATCHING)
@@ -45,15 +51,17 @@ class Dataset(IterableDataset[Any]):
     otherwise.
     """
 
-    def __init__(self, source: Source | Pipeline, epoch: int = 0) -> None:
+    def __init__(self, source: Source | Pipeline) -> None:
         self._pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
-        self._passes = Passes(epoch)
-        self._progress = Progress()
-        self._recorded_rank: tuple[int, int] | None = None
+        self._passes = Passes()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group, so it is told the rank of the process that pickled the dataset.
-        return {**vars(self), "_progress": Progress(), "_recorded_rank": group_rank() or self._recorded_rank}
+        # A spawned worker inherits nothing, so what its parent has to tell it travels with the dataset.
+        return {**vars(self), "_launch": watch_launch()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        working.launch = state.pop("_launch") or working.launch
+        vars(self).update(state)
 
     # What is in it
 
@@ -72,10 +80,29 @@ class Dataset(IterableDataset[Any]):
         """The records of one lap over the data, on all ranks together."""
         return self._pipeline.plan.order.layout.count
 
+    @property
+    def damaged(self) -> list[str]:
+        """The place and cause of everything that `skip_damaged` left out of the files."""
+        return [message for source in dict.fromkeys(self._sources_with("damaged")) for message in source.damaged]
+
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        """For each class label of TFDS data, the name of each class, or its number if it has none."""
+        return self.source.class_names
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The content of `dataset_info.json`, for TFDS data. Of several datasets, it is the first's."""
+        for source in self._sources_with("info"):
+            return source.info
+        raise AttributeError("only data from a TFDS directory has `info`")
+
+    def _sources_with(self, attribute: str) -> Iterator[Any]:
+        return (source for source in self.source.lineage() if hasattr(type(source), attribute))
+
     def __len__(self) -> int:
         """The items that one whole pass yields on this rank."""
-        varies = self._pipeline.settings.mix and self._stages() & set(_BATCHING)
-        return self._length(self._passes.upcoming()[0] if varies else Position())
+        return length_of(self._pipeline, self._passes)
 
     def __bool__(self) -> bool:
         return True
@@ -188,15 +215,20 @@ class Dataset(IterableDataset[Any]):
 
     # Order and batches
 
-    def shuffle(self, *, seed: int = 0, window_bytes: int | None = DEFAULT_WINDOW) -> Dataset:
-        """A new order for every pass. All ranks must use the same seed.
+    def shuffle(self, *, seed: int | None = None, window_bytes: int | None = DEFAULT_WINDOW) -> Dataset:
+        """A new order for every pass.
+
+        Without a seed, a chain that is built again goes on to new orders. With one, which all ranks must share, it
+        starts again from the first. Either way a script gives the same orders each time that it is run.
 
         Data that fits in `window_bytes` (or any data, if it is None) is shuffled perfectly. For more, blocks are
         shuffled and then the records within each window, which keeps reads from the disk large.
         """
         self._refuse_after("shuffle", ("repeat", *_BATCHING))
         window_bytes = None if window_bytes is None else whole_number(window_bytes, "window_bytes", 1)
-        return self._set(shuffled=True, seed=whole_number(seed, "seed", None), window_bytes=window_bytes)
+        given = () if seed is None else (whole_number(seed, "seed", None),)
+        seeds = self._pipeline.settings.seeds + given
+        return self._set(shuffled=True, seed=sum(given), seeds=seeds, window_bytes=window_bytes)
 
     def pack(self, feature: str | Iterable[str], size: int, *, split: bool = False, pad_value: float = 0) -> Dataset:
         """Pack the sequences of a feature `x` (or of several that are equally long) into rows of `size`.
@@ -260,93 +292,97 @@ class Dataset(IterableDataset[Any]):
         laps = 0 if 0 in (times, settings.laps) else None if None in (times, settings.laps) else times * settings.laps  # type: ignore[operator]
         return self._set(laps=laps, spanning=not self._pipeline.collate and laps != 1)
 
-    def shard(self, rank: int | None = None, world_size: int | None = None, tail: Tail = "repeat") -> Dataset:
-        """Override the automatic split among ranks. `shard(0, 1)` turns it off.
+    def shard(
+        self,
+        rank: int | ProcessGroup | DeviceMesh | None = None,
+        world_size: int | None = None,
+        tail: Tail | None = None,
+        *,
+        workers: bool | None = None,
+    ) -> Dataset:
+        """Override the automatic split among ranks and workers. `shard(0, 1)` turns the first off.
+
+        What is not given stays as it was.
 
         Args:
-            rank, world_size: those of the data-parallel group, if it is not the whole world.
-            tail: what to do where ranks cannot be evened out by smaller batches: `"repeat"` a few records, `"drop"`
-                a few, or let the ranks be `"uneven"`.
+            rank, world_size: those of the data-parallel group, if it is not the whole world. A process group or a
+                dimension of a device mesh, such as `mesh["dp"]`, gives both, and lets the ranks compare what they read.
+            tail: what to do where ranks cannot be evened out by smaller batches: `"repeat"` a few records (the
+                default), repeat them and `"mask"` them with a false `row_mask`, `"drop"` a few, or let the ranks be
+                `"uneven"`.
+            workers: False reads the rank's whole share in each DataLoader worker, for a wrapper that deals data out
+                itself. True always splits it among them.
         """
-        if tail not in TAILS:
+        if tail not in (*TAILS, None):
             raise ValueError(f"tail must be one of {TAILS}, not {tail!r}")
-        if rank is None and world_size is None:
-            return self._with(tail=tail)
-        chosen = whole_number(rank, "rank"), whole_number(world_size, "world_size", 1)
-        if chosen[0] >= chosen[1]:
-            raise ValueError(f"rank must be below world_size, but they are {rank} and {world_size}")
-        return self._with(rank=chosen, tail=tail)
+        changes: dict[str, Any] = {"tail": tail or self._pipeline.tail}
+        if workers is not None:
+            changes["workers"] = bool(workers)
+        if world_size is None and (members := group_members(rank)):
+            changes.update(rank=(members[0], len(members[1])), peers=members[1])
+        elif rank is not None or world_size is not None:
+            chosen = whole_number(rank, "rank"), whole_number(world_size, "world_size", 1)
+            if chosen[0] >= chosen[1]:
+                raise ValueError(f"rank must be below world_size, but they are {rank} and {world_size}")
+            changes.update(rank=chosen, peers=())
+        return self._with(**changes)
 
     def threads(self, count: int) -> Dataset:
-        """Read with this many threads, or with 0 in the caller's own. With more than 1, maps must be thread-safe."""
+        """Read and run maps in this many threads, or with 0 in the caller's own. With more than 1, maps must be
+        thread-safe. Without this call, threads only read and decode.
+        """
         return self._with(threads=whole_number(count, "count"))
 
     # Passes
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`, in place. A position loaded for that epoch is kept."""
-        callers.refuse_second_sharding(lambda: self._share().world)
-        self._passes.set_epoch(whole_number(epoch, "epoch"))
-        if self._progress.start:
-            self._progress = Progress()
+        callers.refuse_second_sharding(lambda: share_of(self._pipeline).world)
+        choice = Choice(Position(whole_number(epoch, "epoch")))
+        working.up_to_date(self._passes).choose(choice, self._pipeline.settings.first_run)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item handed out, as JSON values. Rank 0's serves every rank."""
-        info, position = get_worker_info(), self._progress.position
-        if info is None:
-            upcoming, workers_ran = self._passes.upcoming()
-            if workers_ran:
-                raise RuntimeError(
-                    "workers or a Loader made the last pass, so the dataset cannot know the position. Take the state "
-                    "from torchrec_io.Loader or from torchdata's StatefulDataLoader."
-                )
-            saved = Saved(position, self._progress.finished) if position else Saved(upcoming)
-        else:
-            saved = Saved(position or self._passes.upcoming()[0], worker=(info.id, info.num_workers))
+        info, passes = get_worker_info(), working.up_to_date(self._passes)
+        if passes.is_lent and not info:
+            raise RuntimeError(
+                "workers or a Loader made the last pass, so the dataset cannot know the position. Take the state "
+                "from torchrec_io.Loader or from torchdata's StatefulDataLoader."
+            )
+        saved = passes.saved(lambda: chain_of(self._pipeline, passes))
+        if info:
+            saved = saved._replace(finished=False, worker=(info.id, info.num_workers))
         return to_state(saved, self._pipeline.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass continue from a saved position, in place."""
+        """Make the next pass continue from a saved position, in place. An iterator that is under way then raises."""
         saved, info = from_state(state, self._pipeline.identity), get_worker_info()
         if saved.worker != (info and (info.id, info.num_workers)):
             raise ValueError("a state goes back into as many workers as made it; torchrec_io.Loader takes any number")
-        if saved.worker and saved.position.world not in (0, self._share().world):
+        if saved.worker and saved.position.world not in (0, world := (self._pipeline.rank or own_rank())[1]):
             raise ValueError(
-                f"the state is from {saved.position.world} ranks and there are now {self._share().world}; with "
+                f"the state is from {saved.position.world} ranks and there are now {world}; with "
                 "workers, only torchrec_io.Loader can resume on another world size"
             )
-        self._passes.load(saved)
-        self._progress = Progress()
+        working.up_to_date(self._passes).load(saved, self._pipeline.identity)
 
     def __iter__(self) -> Iterator[Any]:
-        progress = self._progress = Progress()
-        if info := get_worker_info():  # Torchdata asks a worker for its state before its first item.
-            progress.start = self._passes.join(info.id, info.num_workers, info.seed - info.id)
         pipeline = self._pipeline
-        has_columns = not (pipeline.collate or pipeline.settings.packing or pipeline.has_maps)
+        has_columns = pipeline.has_records and not pipeline.has_maps
         direct = stand_in(self, bool(pipeline.collate and not pipeline.maps), has_columns)
-        blocks = self._blocks(progress, direct.rows if direct and direct.takes_rows else None)
-        return items_of(blocks, progress, for_sending if is_sending() and not direct else None)
+        info, rows = get_worker_info(), direct.rows if direct and direct.takes_rows else None
+        start = Start(pipeline, self._passes, is_direct=bool(direct and info and info.dataset is self))
+        return items_of(start.blocks(functools.partial(read_blocks, pipeline, rows=rows)), start.progress)
 
-    def _blocks(self, progress: Progress, rows: Rows | None) -> Generator[Block, None, None]:
-        # This runs at the first item, since an error in `iter` would kill a persistent worker.
-        callers.refuse_second_sharding(lambda: self._share().world)
-        info, share = get_worker_info(), self._share()
-        progress.start = progress.start or from_start(self._passes.begin())
-        turns = Turns(info.id, info.num_workers, callers.loader_batch_size()) if info else Turns()
-        yield from read_blocks(self._pipeline, progress.start, share, turns, rows=rows)
-
-    def _share(self) -> Share:
-        return Share(*(self._pipeline.rank or find_rank(self._recorded_rank)), self._pipeline.tail)
-
-    def _length(self, start: Position) -> int:
-        length = self._pipeline.plan.length(self._share(), start)
-        if length is None:
-            raise TypeError("a dataset that repeats without end has no len()")
-        return length
+    @property
+    def _rival(self) -> tuple[str, str]:
+        """Tells the workers of another DataLoader whether they would be given this dataset's order."""
+        return self._passes.token, self._pipeline.location
 
     def _with(self, **changes: Any) -> Dataset:
-        return Dataset(replace(self._pipeline, **changes), self._passes.epoch)
+        derived = Dataset(replace(self._pipeline, **changes))
+        derived._passes.choice = working.up_to_date(self._passes).choice
+        return derived
 
     def _set(self, **settings: Any) -> Dataset:
         return self._with(settings=replace(self._pipeline.settings, **settings))

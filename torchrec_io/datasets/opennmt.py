@@ -7,10 +7,10 @@ from typing import Any
 
 from ..storage.paths import Files
 from ..tfrecord.opennmt import SequenceRecordSource
-from .files import FileDataset
+from .base import Dataset
 
 
-class SequenceRecordDataset(FileDataset):
+class SequenceRecordDataset(Dataset):
     """`tensor`, float32 `[steps, depth]`, and `length` for each record of OpenNMT-tf 1 or 2. The depth is found.
 
     Args:

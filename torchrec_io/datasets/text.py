@@ -10,10 +10,10 @@ from ..storage.paths import Files
 from ..text.csv import CsvSource
 from ..text.libsvm import LibSVMSource
 from ..text.lines import TextLineSource
-from .files import FileDataset
+from .base import Dataset
 
 
-class TextLineDataset(FileDataset):
+class TextLineDataset(Dataset):
     """`{"text": line}` for each line of text files, plain or compressed. Empty lines are kept.
 
     Args:
@@ -38,7 +38,7 @@ class TextLineDataset(FileDataset):
         super().__init__(TextLineSource.open(files, skip, comment, encoding, skip_damaged, storage_options))
 
 
-class CsvDataset(FileDataset):
+class CsvDataset(Dataset):
     """The rows of CSV files, plain or compressed, as dicts. Columns are matched by name, in any order.
 
     Args:
@@ -94,7 +94,7 @@ class CsvDataset(FileDataset):
         super().__init__(source)
 
 
-class LibSVMDataset(FileDataset):
+class LibSVMDataset(Dataset):
     """`label`, `indices` and `values` for each line of LibSVM files, and `qid` if they have it.
 
     Indices come sorted, and the values of a repeated index are added up.

@@ -35,15 +35,4 @@ class TFDSDataset(Dataset):
         *,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._split = TFDSSource.open(directory, split, features, decode_images, storage_options)
-        super().__init__(self._split)
-
-    @property
-    def class_names(self) -> dict[str, list[str]]:
-        """For each class label, the name of each class. Classes without names are called by their numbers."""
-        return self._split.class_names
-
-    @property
-    def info(self) -> dict[str, Any]:
-        """The content of `dataset_info.json`."""
-        return self._split.info
+        super().__init__(TFDSSource.open(directory, split, features, decode_images, storage_options))

@@ -8,10 +8,10 @@ from typing import Any
 from ..features import FeatureSpec
 from ..storage.paths import Files
 from ..tfrecord.source import TFRecordSource
-from .files import FileDataset
+from .base import Dataset
 
 
-class TFRecordDataset(FileDataset):
+class TFRecordDataset(Dataset):
     """Examples or SequenceExamples from TFRecord files, plain or compressed, as flat dicts. CRCs are checked.
 
     Args:

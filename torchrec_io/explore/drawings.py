@@ -103,12 +103,14 @@ def draw_plan(dataset: Dataset, world_size: int = 1, num_workers: int = 0, epoch
 
 def planned_steps(dataset: Dataset, world_size: int, epoch: int) -> tuple[list[list[list[int]]], bool]:
     """For each rank, the records of as many steps as fit in a drawing; and whether that is all of them."""
-    from ..plan.plan import Position, Turns  # Not at the top, so that importing this package does not load numba.
+    from ..plan.plan import Turns  # Not at the top, so that importing this package does not load numba.
+    from ..plan.position import Position
     from ..plan.steps import Share
 
     pipeline, ranks = dataset._pipeline, []
+    start = Position(epoch, run=pipeline.settings.first_run)
     for rank in range(world_size):
-        works = pipeline.plan.walk(Position(epoch), Share(rank, world_size, pipeline.tail), Turns())
+        works = pipeline.plan.walk(start, Share(rank, world_size, pipeline.tail), Turns())
         steps = (work.part(i, i + 1).ids.tolist() for work in works for i in range(len(work.steps)))
         ranks.append(list(itertools.islice(steps, _MOST_CELLS + 1)))
     widths = [max(map(len, step)) for step in itertools.zip_longest(*ranks, fillvalue=[])]

@@ -96,7 +96,7 @@ def _steps(source: Source, settings: Settings) -> list[str]:
     if settings.mix:
         steps = ["mix" if step == "concat" else step for step in steps]
     elif settings.shuffled:
-        steps.append(f"shuffle(seed={settings.seed})")
+        steps.append(f"shuffle(seed={settings.seeds[-1]})" if settings.seeds else "shuffle()")
     if settings.packing:
         steps.append(f"pack({', '.join(map(repr, settings.packing.names))}, {settings.packing.size})")
     if settings.batch_size:

@@ -61,7 +61,8 @@ class Mixture:
             count, quota = self._counts[part], self._quotas[part]
             first, stop = (_scaled(numbers[where] + k, count, quota) for k in (0, 1))
             # Ranks may disagree on the turn, so it only moves a slot within the run that the slot owns.
-            shift, turn = (draw.epoch + draw.turn, 0) if draw.lanes == 1 else (draw.epoch, draw.turn)
+            shift, turn = (draw.run + draw.epoch) % count, draw.twin + draw.turn
+            shift, turn = (shift + turn, 0) if draw.lanes == 1 else (shift, turn)
             places = (first + turn % np.maximum(stop - first, 1) + shift + draw.lap) % count
             out[where] = self._firsts[part] + self._orders[part].spread(places, self._seed + part)
         return out

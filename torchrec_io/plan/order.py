@@ -56,23 +56,34 @@ class Layout:
 
 
 class Draw(NamedTuple):
-    """Everything that chooses the order of one lap. `turn` counts passes since the epoch was set."""
+    """Everything that chooses the order of one lap. `Position` explains the counts."""
 
     seed: int
     epoch: int
     turn: int
     lap: int
     lanes: int
+    run: int = 0
+    twin: int = 0
+
+    @property
+    def agreed(self) -> Draw:
+        """Without what ranks may differ in."""
+        return self if self.lanes == 1 else self._replace(turn=0, twin=0)
 
     @property
     def shared_key(self) -> int:
         """For choices that decide which rank gets a record."""
-        return key_of("shared", self.seed, self.epoch, self.turn if self.lanes == 1 else 0, self.lap)
+        return self.agreed._key("shared")
 
     @property
     def own_key(self) -> int:
         """For choices within a rank's share."""
-        return key_of("own", self.seed, self.epoch, self.turn, self.lap)
+        return self._key("own")
+
+    def _key(self, purpose: str) -> int:
+        chain = (self.run, self.twin) if self.run or self.twin else ()
+        return key_of(purpose, self.seed, self.epoch, self.turn, self.lap, *chain)
 
 
 def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:

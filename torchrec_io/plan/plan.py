@@ -1,4 +1,4 @@
-"""A dataset's settings, a position in a pass, and the plan that leads from them to records."""
+"""A dataset's settings, and the plan that leads from them and a position to records."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from .buckets import Buckets, TokenBudget, sort_into_buckets
 from .mixing import Mix, Mixture
 from .order import DEFAULT_WINDOW, Draw, Layout, Order, groups
 from .packing import Packing, Pieces, Rows, lay_out_rows
+from .permute import key_of
+from .position import Position
 from .steps import FixedSteps, ListedSteps, Share, Steps
 
 _PLANNED_AT_ONCE = 1 << 15
@@ -23,6 +25,8 @@ class Settings:
     """Everything that decides which records make up which step.
 
     Attributes:
+        seed: that of the last `shuffle` or `mix`, or 0 if it was given none.
+        seeds: every seed that was given, anywhere in the chain.
         spanning: batches run on from one lap into the next, as when `repeat` comes before `batch`.
     """
 
@@ -36,35 +40,19 @@ class Settings:
     budget: TokenBudget | None = None
     laps: int | None = 1
     spanning: bool = False
+    seeds: tuple[int, ...] = ()
 
-
-@dataclass(frozen=True)
-class Position:
-    """A point in a pass, the same on every rank.
-
-    Attributes:
-        turn: passes begun since the epoch was set.
-        lap: which time round the data this is, under `repeat`.
-        lanes: the world size that this lap was dealt for; 0 before any step is taken.
-        world: the world size that `step` is counted in.
-        origin: items of the lap used up under earlier world sizes.
-        taken: steps since the iterator began, which is what workers take turns over.
-    """
-
-    epoch: int = 0
-    turn: int = 0
-    lap: int = 0
-    lanes: int = 0
-    world: int = 0
-    origin: int = 0
-    step: int = 0
-    taken: int = 0
+    @property
+    def first_run(self) -> int:
+        """`Position.run` for a chain with seeds, through which the others count beside `seed`."""
+        return 0 if self.seeds in ((), (self.seed,)) else key_of("seeds", self.seeds) >> 14
 
 
 class Work(NamedTuple):
     """Some steps of one rank. `bounds` cuts `ids` (or the rows of `pieces`) into steps.
 
-    `seeds` has one number for each id, which differs from place to place and from pass to pass.
+    `seeds` has one number for each id, which differs from place to place and from pass to pass. `fillers` is true for
+    a step that only repeats an item to keep the ranks in step.
     """
 
     start: Position
@@ -73,11 +61,16 @@ class Work(NamedTuple):
     seeds: np.ndarray
     bounds: np.ndarray
     pieces: Pieces | None
+    fillers: np.ndarray
+
+    @property
+    def edges(self) -> np.ndarray:
+        """Cuts `ids` into steps."""
+        return self.bounds if self.pieces is None else self.pieces.rows[self.bounds]
 
     def after(self, i: int) -> Position:
         """The position once step i of these is done."""
-        step = int(self.steps[i]) + 1
-        return replace(self.start, step=step, taken=self.start.taken + step - self.start.step)
+        return self.start.moved_to(int(self.steps[i]) + 1)
 
     def cut(self, steps: Callable[[float], int]) -> Iterator[Work]:
         """Parts in turn. `steps` is given the records of a step, and says how many steps the next part has."""
@@ -94,7 +87,8 @@ class Work(NamedTuple):
             rows = pieces.rows[a : b + 1]
             a, b = rows[0], rows[-1]
             pieces = Pieces(pieces.starts[a:b], pieces.lengths[a:b], pieces.totals[a:b], rows - a)
-        return Work(self.start, self.steps[first:stop], self.ids[a:b], self.seeds[a:b], bounds - bounds[0], pieces)
+        steps, fillers = self.steps[first:stop], self.fillers[first:stop]
+        return Work(self.start, steps, self.ids[a:b], self.seeds[a:b], bounds - bounds[0], pieces, fillers)
 
 
 class Facts(Protocol):
@@ -111,11 +105,16 @@ class Facts(Protocol):
 
 
 class Turns(NamedTuple):
-    """Workers take `run` steps each in turn, which is the DataLoader's own rotation."""
+    """Workers take `size` steps each in turn, which is the DataLoader's own rotation."""
 
     worker: int = 0
     workers: int = 1
-    run: int = 1
+    size: int = 1
+
+    def among(self, steps: int) -> int:
+        """How many of the first `steps` are this worker's."""
+        rounds, rest = divmod(steps, self.workers * self.size)
+        return rounds * self.size + min(max(rest - self.worker * self.size, 0), self.size)
 
 
 class Plan:
@@ -127,35 +126,59 @@ class Plan:
         self.order = Order(layout, settings.shuffled, settings.window_bytes)
         self._by_length = bool(settings.budget or settings.packing)
         self._spanning = settings.spanning and not self._by_length
+        self._laps = 1 if self._spanning else settings.laps
+        self.varies = bool(self._mixture) and self._by_length
+        """Whether the number of steps differs from lap to lap."""
         self._template: tuple[Any, Any] = (None, None)
 
     def length(self, share: Share, start: Position) -> int | None:
         """The steps of a whole pass on one rank, or None if it has no end."""
-        laps = 1 if self._spanning else self.settings.laps
-        if laps is None:
+        return self.left(start.beginning(), share)
+
+    def left(self, at: Position, share: Share) -> int | None:
+        """The steps from `at` to the end of the pass, or None if it has none."""
+        at = self.rebase(at, share)
+        if self._laps is None or (count := self.steps(at, share).count) is None:
             return None
-        fresh = Position(start.epoch, start.turn, lanes=share.world, world=share.world)
-        if self._mixture and self._by_length:
-            return sum(self.steps(replace(fresh, lap=lap), share).count or 0 for lap in range(laps))
-        count = self.steps(fresh, share).count
-        return None if count is None else count * laps
+        laps = range(at.lap + 1, self._laps)
+        if self.varies:
+            later = sum(self._lap_steps(at, lap, share) for lap in laps)
+        else:
+            later = len(laps) and len(laps) * self._lap_steps(at, 0, share)
+        return later + max(count - at.step, 0) * (at.lap < self._laps)
 
     def rebase(self, at: Position, share: Share) -> Position:
-        """The same point of the pass, counted for this world size."""
+        """The same point of the pass, counted for this rank and world size."""
+        owner = share.rank + 1 if share.tail == "uneven" else 0
         if at.world == share.world:
-            return at
+            if at.owner in (0, owner) or at.origin or self._laps == 1:
+                return at if at.owner == owner else replace(at, owner=owner)
+            return replace(self._in_step_with(at, share), owner=owner)
         if not at.step and not at.origin:
-            return replace(at, lanes=share.world, world=share.world)
+            return replace(at, lanes=share.world, world=share.world, owner=owner)
+        if at.lead:
+            raise ValueError(
+                f"the state was saved among the first {at.skip + at.lead} steps, which earlier looks at the data had "
+                f"reordered, so it resumes only on {at.world} ranks. Use a later state, or set_epoch({at.epoch + 1})."
+            )
         origin, lanes = self.steps(at, Share(0, at.world, share.tail)).used(at.step), at.lanes
         if self._spanning and origin // self.order.layout.count > at.origin // self.order.layout.count:
             lanes = at.world
-        return replace(at, lanes=lanes, world=share.world, origin=origin, step=0)
+        return replace(at, lanes=lanes, world=share.world, origin=origin, step=0, owner=owner)
 
-    def is_at_end(self, at: Position, share: Share) -> bool:
-        if not self._spanning and at.lap + 1 != self.settings.laps:
-            return False
-        count = self.steps(at, share).count
-        return count is not None and at.step >= count
+    def _in_step_with(self, at: Position, share: Share) -> Position:
+        """Where this rank is after as many steps as the position's owner has taken. Their laps differ in length."""
+        other, lap = share._replace(rank=at.owner - 1), 0
+        if not self.varies:
+            steps, own = at.lap * self._lap_steps(at, 0, other) + at.step, self._lap_steps(at, 0, share)
+            return replace(at, lap=steps // own, step=steps % own) if own else at
+        steps = at.step + sum(self._lap_steps(at, lap, other) for lap in range(at.lap))
+        while 0 < (own := self._lap_steps(at, lap, share)) <= steps:
+            lap, steps = lap + 1, steps - own
+        return replace(at, lap=lap, step=steps)
+
+    def _lap_steps(self, at: Position, lap: int, share: Share) -> int:
+        return self.steps(replace(at.beginning(), lap=lap, lanes=share.world, world=share.world), share).count or 0
 
     def steps(self, at: Position, share: Share) -> Steps:
         settings, draw = self.settings, self._draw(at)
@@ -169,8 +192,7 @@ class Plan:
     def walk(self, at: Position, share: Share, turns: Turns) -> Iterator[Work]:
         """One worker's steps from `at` to the end of the pass, many at a time."""
         at = self.rebase(at, share)
-        laps = 1 if self._spanning else self.settings.laps
-        while laps is None or at.lap < laps:
+        while self._laps is None or at.lap < self._laps:
             steps = self.steps(at, share)
             if steps.count == 0 and not at.origin:
                 return
@@ -180,14 +202,21 @@ class Plan:
                 if steps.count is not None and first >= steps.count:
                     break
                 numbers = np.arange(first, first + stride if steps.count is None else min(first + stride, steps.count))
-                numbers = numbers[(at.taken + numbers - at.step) // turns.run % turns.workers == turns.worker]
+                numbers = numbers[(at.taken + numbers - at.step) // turns.size % turns.workers == turns.worker]
                 if len(numbers):
-                    yield self.work(at, steps, numbers)
+                    yield self._work(at, share, steps, numbers)
             taken = at.taken + max((steps.count or 0) - at.step, 0)
-            at = replace(at, lap=at.lap + 1, lanes=share.world, origin=0, step=0, taken=taken)
+            at = replace(at, lap=at.lap + 1, lanes=share.world, origin=0, step=0, taken=taken, skip=0, lead=0)
 
-    def work(self, at: Position, steps: Steps, numbers: np.ndarray) -> Work:
-        items, bounds = steps.take(numbers)
+    def _work(self, at: Position, share: Share, steps: Steps, numbers: np.ndarray) -> Work:
+        chosen = at.reordered(numbers, steps.count)
+        fillers = chosen == (steps.count or 0) - 1 if share.rank >= share.world - steps.repeated else chosen < 0
+        items, bounds = steps.take(chosen)
+        ids, seeds, pieces = self._contents(at, items)
+        return Work(at, numbers, ids, seeds, bounds, pieces, fillers)
+
+    def _contents(self, at: Position, items: np.ndarray) -> tuple[np.ndarray, np.ndarray, Pieces | None]:
+        """The records of some items of the lap, their seeds, and how they are packed."""
         settings, draw = self.settings, self._draw(at)
         if self._spanning:
             ids, seeds = np.empty((2, len(items)), np.int64)
@@ -198,7 +227,7 @@ class Plan:
                 )
                 slots = self.order.ids(positions[where], draw)
                 ids[where], seeds[where] = self._records(slots, draw), slots + draw.own_key
-            return Work(at, numbers, ids, seeds, bounds, None)
+            return ids, seeds, None
         if settings.packing:
             rows = self._rows(draw)
             counts = rows.region_counts
@@ -206,19 +235,19 @@ class Plan:
             slots, starts, edges = rows.pieces(order.ids(items, draw), draw.shared_key if settings.shuffled else None)
             ids = self._records(slots, draw)
             totals = self._facts.lengths(settings.packing.names[0], ids)
-            pieces = Pieces(starts, np.minimum(totals - starts, settings.packing.size), totals, edges)
-            return Work(at, numbers, ids, slots + draw.own_key, bounds, pieces)
+            lengths = np.minimum(totals - starts, settings.packing.size)
+            return ids, slots + draw.own_key, Pieces(starts, lengths, totals, edges)
         slots = self._buckets(draw).members(items, draw) if settings.budget else self.order.ids(items, draw)
-        return Work(at, numbers, self._records(slots, draw), slots + draw.own_key, bounds, None)
+        return self._records(slots, draw), slots + draw.own_key, None
 
     def _draw(self, at: Position) -> Draw:
-        return Draw(self.settings.seed, at.epoch, at.turn, at.lap, at.lanes)
+        return Draw(self.settings.seed, at.epoch, at.turn, at.lap, at.lanes, at.run, at.twin)
 
     def _records(self, slots: np.ndarray, draw: Draw) -> np.ndarray:
         if not self._mixture:
             return slots
         # Which records are drawn decides the count of steps here, so it must not depend on a rank's own turn.
-        return self._mixture.records(slots, draw._replace(turn=0) if self._by_length and draw.lanes > 1 else draw)
+        return self._mixture.records(slots, draw.agreed if self._by_length else draw)
 
     def _regions(self) -> Iterator[np.ndarray]:
         """The slots in parts that can each be read together."""

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
-from .plan import Position
+from .position import Position
 
-VERSION = 1
+VERSION = 2
+_NEW_IN_2 = dict.fromkeys(("run", "twin", "skip", "lead", "owner"), 0)
 
 
 class Saved(NamedTuple):
@@ -35,8 +36,10 @@ def from_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Saved:
     names = [field.name for field in fields(Position)]
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not a state from torchrec_io's state_dict()")
-    if state["version"] != VERSION:
-        raise ValueError(f"the state has version {state['version']!r}, and this release reads version {VERSION}")
+    if state["version"] == 1:  # Its order took no notice of any seed but the last.
+        state, identity = {**state, **_NEW_IN_2}, {k: v for k, v in identity.items() if k != "other_seeds"}
+    elif state["version"] != VERSION:
+        raise ValueError(f"the state has version {state['version']!r}, and this release reads up to version {VERSION}")
     broken = [name for name in names if type(state.get(name)) is not int or state[name] < 0]
     broken += [
         name for name, kind in (("dataset", Mapping), ("finished", bool)) if not isinstance(state.get(name), kind)
@@ -45,13 +48,14 @@ def from_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Saved:
         broken = ["lanes", "world"]
     if broken:
         raise ValueError(f"the state is damaged: {', '.join(broken)} is missing or invalid")
-    now, then = json.loads(json.dumps(identity)), json.loads(json.dumps(dict(state["dataset"])))
-    differences = [
-        f"{name} was {then.get(name)!r} and is now {now.get(name)!r}"
-        for name in {**now, **then}
-        if now.get(name) != then.get(name)
-    ]
-    if differences:
-        raise ValueError(f"the state was saved from other data or settings: {'; '.join(differences)}")
+    if changed := differences(state["dataset"], identity):
+        told = "; ".join(f"{name} was {then!r} and is now {now!r}" for name, (then, now) in changed.items())
+        raise ValueError(f"the state was saved from other data or settings: {told}")
     worker = state.get("worker")
     return Saved(Position(*(state[name] for name in names)), state["finished"], tuple(worker) if worker else None)
+
+
+def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Both values of each entry in which two identities differ, whether or not they have been through JSON."""
+    one, other = json.loads(json.dumps([dict(one), dict(other)]))
+    return {name: (one.get(name), other.get(name)) for name in {**other, **one} if one.get(name) != other.get(name)}

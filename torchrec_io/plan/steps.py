@@ -8,8 +8,9 @@ import numpy as np
 
 from ..columns import ranges
 
-Tail = Literal["repeat", "drop", "uneven"]
-TAILS = ("repeat", "drop", "uneven")
+Tail = Literal["repeat", "mask", "drop", "uneven"]
+TAILS = ("repeat", "mask", "drop", "uneven")
+_FILLED = ("repeat", "mask")
 
 
 class Share(NamedTuple):
@@ -26,7 +27,7 @@ class Steps(Protocol):
     count: int | None
     """None if there is no end."""
     repeated: int
-    """How many items all ranks together take twice."""
+    """How many items all ranks together take twice. Each is the last step of one of the last ranks."""
 
     def take(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The items of these steps end to end, and the offset of each step among them."""
@@ -57,7 +58,7 @@ class FixedSteps:
             self._own = least - least % size
         elif least >= steps:
             self._shortened = size - size // 2 if extra and least % size == 0 else 0
-        elif share.tail == "repeat":
+        elif share.tail in _FILLED:
             self._own, self.repeated = least + 1, share.world - extra
         elif share.tail == "drop":
             self._own = least
@@ -92,7 +93,7 @@ class ListedSteps:
         starts, sizes = (starts + sizes - left)[left > 0], left[left > 0]
         self._starts, self._sizes = split_batches(starts, sizes, share.world, multiple)
         least, extra = divmod(len(self._sizes), share.world)
-        self.repeated = share.world - extra if extra and share.tail == "repeat" else 0
+        self.repeated = share.world - extra if extra and share.tail in _FILLED else 0
         self.count: int | None = least + (self.repeated > 0 or (share.tail == "uneven" and share.rank < extra))
 
     def take(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

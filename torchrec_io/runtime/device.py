@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Mapping
+import copy
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +14,8 @@ import torch
 
 from ..errors import unknown_feature
 from ..native.jit import I64, kernel
-from ..native.memory import bytes_at, copy
+from ..native.memory import bytes_at
+from ..native.memory import copy as copy_bytes
 
 
 class _Copy(NamedTuple):
@@ -48,6 +52,8 @@ class Transfer:
         waiting: dict[torch.dtype, Any] = collections.defaultdict(list)
 
         def note(tensor: Any) -> Any:
+            if type(tensor) is not torch.Tensor:  # A subclass may keep its values elsewhere, and has a `to` of its own.
+                return tensor
             if not tensor.is_cpu or tensor.layout != torch.strided or tensor.requires_grad or tensor.is_nested:
                 return tensor
             is_plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
@@ -73,7 +79,8 @@ class Transfer:
 
         def claim(found: Any) -> Any:
             if type(found) is not _Copy:
-                return found.to(self._device)
+                moved = found.to(self._device)
+                return found if moved is None else moved  # Some move in place.
             copies = found.copies[found.dtype]
             tensor, copies[found.number] = copies[found.number], None
             tensor.record_stream(stream)
@@ -82,19 +89,41 @@ class Transfer:
         return self._each(item, claim)
 
     def _each(self, value: Any, move: Callable[[Any], Any]) -> Any:
-        if type(value) is _Copy or isinstance(value, torch.Tensor):
+        """The value with `move` applied to each tensor or other object that has a `to`. Containers keep their type."""
+        if type(value) is dict:
+            return self._entries(value, move)
+        if type(value) is _Copy or (callable(getattr(type(value), "to", None)) and not self._keeps_part_of(value)):
             return move(value)
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             return move(torch.as_tensor(value))
+        if isinstance(value, MutableMapping):
+            moved = copy.copy(value)
+            for key, part in self._entries(value, move).items():
+                moved[key] = part
+            return moved
         if isinstance(value, Mapping):
-            moved = {key: part if key in self._keep else self._each(part, move) for key, part in value.items()}
-            return moved if isinstance(value, dict) else type(value)(moved)  # type: ignore[call-arg]
+            return type(value)(self._entries(value, move))  # type: ignore[call-arg]
         if isinstance(value, tuple):
             parts = [self._each(part, move) for part in value]
             return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
         if isinstance(value, list) and not all(isinstance(part, str | bytes) for part in value[:1] + value[-1:]):
             return [self._each(part, move) for part in value]
+        if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+            return self._attributes(value, move)
         return value
+
+    def _entries(self, mapping: Mapping[Any, Any], move: Callable[[Any], Any]) -> dict[Any, Any]:
+        return {key: part if key in self._keep else self._each(part, move) for key, part in mapping.items()}
+
+    def _attributes(self, value: Any, move: Callable[[Any], Any]) -> Any:
+        moved = copy.copy(value)
+        names = vars(value) if hasattr(value, "__dict__") else [field.name for field in dataclasses.fields(value)]
+        for name, part in self._entries({name: getattr(value, name) for name in names}, move).items():
+            object.__setattr__(moved, name, part)  # It may be frozen.
+        return moved
+
+    def _keeps_part_of(self, value: Any) -> bool:
+        return isinstance(value, Mapping) and any(name in value for name in self._keep)
 
 
 @kernel
@@ -102,5 +131,5 @@ def _join(parts: I64, to: int) -> None:
     """Copy each (address, size) to the address `to`, end to end."""
     for i in range(0, len(parts), 2):
         size = parts[i + 1]
-        copy(bytes_at(to, size), 0, bytes_at(parts[i], size), 0, size)
+        copy_bytes(bytes_at(to, size), 0, bytes_at(parts[i], size), 0, size)
         to += size

@@ -14,7 +14,7 @@ from torch.utils.data import default_collate, default_convert
 from ..collate import PLAIN, PadCollate, is_stacked, pad_collate
 from ..columns import Columns, concatenate, slice_columns, to_records
 from .callers import FETCHER
-from .transport import sealed
+from .transport import seal_results
 
 _ROW_BITS = 32
 
@@ -32,7 +32,7 @@ class StandIn:
         self._numbers = itertools.count()
 
     def __call__(self, data: Any) -> Any:
-        return sealed(self._from_rows(data) if self.takes_rows else data if self._is_idle else self._collate(data))
+        return self._from_rows(data) if self.takes_rows else data if self._is_idle else self._collate(data)
 
     def rows(self, columns: Columns, count: int) -> list[int]:
         """A number for each row. Unlike other objects, numbers give the garbage collector no work."""
@@ -68,7 +68,10 @@ def stand_in(dataset: object, is_finished: bool = False, has_columns: bool = Fal
     frame = sys._getframe(1).f_back
     fetcher: Any = frame.f_locals.get("self") if frame and frame.f_globals.get("__name__") == FETCHER else None
     if getattr(fetcher, "dataset", None) is not dataset:
+        seal_results()
         return None
-    if type(fetcher.collate_fn) is not StandIn:
+    if not hasattr(fetcher, "_stand_in"):
         fetcher.collate_fn = StandIn(fetcher.collate_fn, fetcher.auto_collation, is_finished, has_columns)
-    return fetcher.collate_fn
+        fetcher._stand_in = fetcher.collate_fn
+        seal_results()
+    return fetcher._stand_in

@@ -2,71 +2,79 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import itertools
 import operator
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from ..columns import Columns
-from ..plan.plan import Position, Turns, Work
+from ..plan.plan import Turns, Work
+from ..plan.position import Position
 from ..plan.steps import Share
 from .lookahead import announced
 from .pacing import Pacer
-from .pipeline import Pipeline
+from .pipeline import Make, Pipeline, Rows
 from .threads import map_ahead
 
 _STEPS_TO_A_DEVICE = 8
 
-Rows = Callable[[Columns, int], list[Any]]
-
 
 class Block(NamedTuple):
-    """Items, a way to tell the position after each, and the error that follows them if there is one."""
+    """Items, and a way to tell the position after each: that of item i is `after(first + i)`."""
 
     items: list[Any]
     after: Callable[[int], Position]
-    error: Exception | None = None
+    first: int = 0
+
+
+Blocks = Generator[Block, None, None]
 
 
 class Progress:
-    """How far an iterator has come. It outlives the iterator without keeping it or its items alive."""
+    """How far an iterator has come. It outlives the iterator without keeping it or its items alive.
+
+    It has `ended` once it was asked for an item after the last, and is `closed` once it can give no more.
+    """
 
     def __init__(self) -> None:
         self.start: Position | None = None
-        self.finished = False
-        self._block: tuple[Callable[[int], Position], int, Iterator[int], Position | None] | None = None
+        self.ended = self.closed = False
+        self.refusal: str | None = None
+        self.on_close: list[Callable[[], Any]] = []
+        self._entered = 0
+        self._left: Iterator[int] = iter(())
+        self._spans: collections.deque[tuple[Callable[[int], Position], int, int]] = collections.deque(maxlen=2)
 
-    def enter(self, after: Callable[[int], Position], count: int) -> Iterator[int]:
+    def enter(self, block: Block) -> Iterator[int]:
         """Begin a block. Taking one of the results counts as handing out one of its items."""
-        left = itertools.repeat(-1, count)
-        self._block = after, count, left, self.position
-        return left
+        self._spans.append((block.after, block.first, self._entered))
+        self._left = itertools.repeat(-1, len(block.items))
+        self._entered += len(block.items)
+        return self._left
+
+    def stop(self, refusal: str) -> None:
+        """Make the iterator raise instead of giving another item."""
+        self.refusal = refusal
+        self._entered -= sum(1 for _ in self._left)
 
     @property
-    def position(self) -> Position | None:
-        return self._back(0)
+    def count(self) -> int:
+        return self._entered - operator.length_hint(self._left)
 
-    @property
-    def previous(self) -> Position | None:
-        """The position before the last item."""
-        return self._back(1)
-
-    def _back(self, items: int) -> Position | None:
-        if not self._block:
-            return self.start
-        after, count, left, before = self._block
-        taken = count - operator.length_hint(left) - items
-        return after(taken - 1) if taken > 0 else before
+    def position(self, back: int = 0) -> Position:
+        """The position after the last item, or `back` items (at most one) before that."""
+        assert self.start
+        count = self.count - back
+        spans = reversed(list(self._spans))
+        return next((after(first + count - before - 1) for after, first, before in spans if count > before), self.start)
 
 
-def items_of(
-    blocks: Generator[Block, None, None], progress: Progress, deliver: Callable[[Any], Any] | None = None
-) -> Iterator[Any]:
+def items_of(blocks: Blocks, progress: Progress, deliver: Callable[[Any], Any] | None = None) -> Iterator[Any]:
     """The items of some blocks. Once it has failed it keeps failing, so that no loop takes a failure for the end.
 
     It is made of C iterators, since Python code for each item would take longer than reading a short record does.
@@ -75,26 +83,44 @@ def items_of(
 
     def runs() -> Iterator[Iterator[Any]]:
         try:
-            for items, after, error in blocks:
-                if items:
+            for block in blocks:
+                if items := block.items:
                     items.reverse()
-                    yield map(items.pop, progress.enter(after, len(items)))
-                if error:
-                    raise error
-            progress.finished = True
+                    yield map(items.pop, progress.enter(block))
+                if progress.refusal:
+                    raise RuntimeError(progress.refusal)
+            progress.ended = True
         except Exception as error:
             failures.append(error)
             raise
         finally:
+            progress.closed = True
             blocks.close()
+            while progress.on_close:
+                progress.on_close.pop()()
 
     def end() -> bool:
-        if not progress.finished:
+        if not progress.ended:
             raise failures[0] if failures else RuntimeError("the iterator was interrupted")
         return True
 
     items = itertools.chain(itertools.chain.from_iterable(runs()), iter(end, True))
     return map(deliver, items) if deliver else items
+
+
+def with_calls(blocks: Blocks, call: Callable[[int], int | None]) -> Blocks:
+    """The same items. `call(n)` runs just before the n-th: for 1, and then for each number that it returns."""
+    given = 0
+    due: int | None = 1
+    with contextlib.closing(blocks):
+        for items, after, first in blocks:
+            while due is not None and due <= given + len(items):
+                early = due - 1 - given
+                yield Block(items[:early], after, first)
+                items, first, given = items[early:], first + early, given + early
+                due = call(due)
+            given += len(items)
+            yield Block(items, after, first)
 
 
 def read_blocks(
@@ -104,61 +130,69 @@ def read_blocks(
     turns: Turns,
     finish: Callable[[list[Any]], list[Any]] | None = None,
     rows: Rows | None = None,
-) -> Generator[Block, None, None]:
-    """One worker's part of a pass. `finish` runs on each task's items in the thread that made them.
+) -> Blocks:
+    """One worker's part of a pass. `finish` runs on items in the thread that made them.
 
     If `rows` is given, it makes the items from the records' columns and their count.
     """
-    plan, source = pipeline.plan, pipeline.source
+    with pipeline.kept_generators():
+        plan, source = pipeline.plan, pipeline.source
+        repeated = plan.steps(plan.rebase(start, share), share).repeated
     if not source.has_maps:
         _ = source.features  # Settled before threads would each work it out.
-    if not pipeline.settings.shuffled and turns.worker == 0:
-        _warn_of_repeats(plan.steps(plan.rebase(start, share), share).repeated, share)
-    in_worker = get_worker_info() is not None
-    pacer = Pacer(plan.order, pipeline.has_maps, pipeline.threads, in_worker, _STEPS_TO_A_DEVICE if finish else 1)
+    if repeated and not pipeline.settings.shuffled and turns.worker == 0 and share.tail == "repeat":
+        _warn_of_repeats(repeated, share)
+    waits = pipeline.has_maps and not pipeline.threads
+    """Whether each item is finished only when the caller asks for it, so that maps run as in a plain loop."""
+    in_worker, together = get_worker_info() is not None, _STEPS_TO_A_DEVICE if finish else 1
+    pacer = Pacer(plan.order, pipeline.has_maps and not waits, pipeline.threads, in_worker, together)
 
-    def make(work: Work) -> list[Any]:
+    def made(make: Make, first: int, stop: int) -> list[Any]:
         try:
-            items = rows(source.draw(work.ids, None, work.seeds), len(work.ids)) if rows else pipeline.make(work)
+            items = make(first, stop)
         except StopIteration as error:  # It would end the user's loop as if the pass were complete.
             raise RuntimeError("a map raised StopIteration") from error
         return finish(items) if finish else items
 
-    def run(work: Work) -> Block:
-        began, items = time.thread_time(), []
+    def prepare(work: Work) -> Iterator[Block]:
+        make, count, after = pipeline.stage(work, rows), len(work.steps), work.after
+        if waits:
+            return (Block(made(make, step, step + 1), after, step) for step in range(count))
+        return iter([Block(made(make, 0, count), after)])
+
+    def step_by_step(work: Work, error: Exception) -> Iterator[Block]:
+        """The steps before a fault, so that it shows at the same step however they were grouped."""
+        for step in range(len(work.steps) - 1):
+            yield from prepare(work.part(step, step + 1))
+        raise error
+
+    def run(work: Work) -> Iterator[Block]:
+        began = time.thread_time()
         try:
-            items = make(work)
+            blocks = prepare(work)
         except Exception as error:
-            # Deliver the steps before the fault, so that it shows at the same step however they were grouped.
-            for step in range(len(work.steps) - 1):
-                try:
-                    items += make(work.part(step, step + 1))
-                except Exception as own_error:
-                    return Block(items, work.after, own_error)
-            return Block(items, work.after, error)
+            return step_by_step(work, error)
         pacer.note(len(work.ids), len(work.steps), time.thread_time() - began)
-        return Block(items, work.after)
+        return blocks
 
     works = announced(plan.walk(start, share, turns), source, plan.order, share.world * turns.workers, pacer.least)
     queue = (part for work in works for part in work.cut(pacer.steps))
     for work in itertools.islice(queue, 1):  # A peek, or a pass of one step, needs no threads.
-        yield run(work)
+        with pipeline.kept_generators() if waits else contextlib.nullcontext():
+            blocks = run(work)
+        yield from blocks
         try:
-            yield from map_ahead(run, queue, pacer.room)
+            with contextlib.closing(map_ahead(run, queue, pacer.room)) as results:
+                for blocks in results:
+                    yield from blocks
         finally:
             source.end_lap(last=True)
 
 
-def from_start(position: Position) -> Position:
-    """The position as the start of a new iterator, whose first step goes to worker 0."""
-    return replace(position, taken=0)
-
-
 def _warn_of_repeats(repeated: int, share: Share) -> None:
-    if repeated:
-        warnings.warn(
-            f"to keep {share.world} ranks in step, this pass repeats {repeated} record(s), which would bias an "
-            "evaluation. Use .batch(size), which evens the ranks out without repeats where it can, or "
-            ".shard(tail='drop') or .shard(tail='uneven').",
-            stacklevel=5,
-        )
+    warnings.warn(
+        f"to keep {share.world} ranks in step, this pass repeats {repeated} record(s), which would bias an "
+        "evaluation. Use .batch(size), which evens the ranks out without repeats where it can, or "
+        ".shard(tail='mask'), which marks the repeats.",
+        stacklevel=2,
+    )

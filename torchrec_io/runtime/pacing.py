@@ -19,7 +19,10 @@ _FEWEST_THREADS, _MOST_THREADS, _SECONDS_PER_THREAD = 4, 16, 0.0006
 
 
 class Pacer:
-    """`together` is how many steps to put in a task even if that makes it up to so many times too long."""
+    """`together` is how many steps to put in a task even if that makes it up to so many times too long.
+
+    With `has_maps`, tasks run users' code.
+    """
 
     def __init__(self, order: Order, has_maps: bool, threads: int | None, in_worker: bool, together: int = 1) -> None:
         self._record_size, self._together = order.layout.record_size, together
@@ -29,7 +32,7 @@ class Pacer:
             self._most = min(self._most, order.window / 8)
         self.least = 1 if has_maps else min(self._most / 8, 32)
         self._records, self._task_bytes, self._step_seconds, self._timed = self.least, 1.0, math.inf, 0
-        self._chosen = _chosen_threads(has_maps, in_worker) if threads is None else threads
+        self._chosen = _chosen_threads(in_worker) if threads is None else threads
         self._cores = usable_cores() if self._chosen is None else 0
 
     def steps(self, per_step: float) -> int:
@@ -53,9 +56,9 @@ class Pacer:
         return threads - helps, int(max(min(threads, 2), min(threads + 2, _AHEAD_BYTES / self._task_bytes))), helps
 
 
-def _chosen_threads(has_maps: bool, in_worker: bool) -> int | None:
+def _chosen_threads(in_worker: bool) -> int | None:
     if spelled := os.environ.get("TORCHREC_IO_THREADS"):
         if not spelled.isdigit():
             raise ValueError(f"TORCHREC_IO_THREADS must be a whole number, not {spelled!r}")
-        return min(int(spelled), 1) if has_maps else int(spelled)
-    return 0 if in_worker else 1 if has_maps else None  # Workers read ahead already, and maps may not be thread-safe.
+        return int(spelled)
+    return 0 if in_worker else None  # Workers read ahead already.

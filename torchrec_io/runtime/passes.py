@@ -1,126 +1,361 @@
-"""Counting a dataset's passes, so that all the workers of one pass start from the same position.
+"""The one owner of a dataset's or a Loader's position. The table in docs/distributed.md has its rules.
 
-The count lives in a small locked file. The first worker to arrive fixes the pass's position, and the others join it.
+Nothing is updated for each item. A pass only counts what it hands out, and whoever asks for a position first catches up
+with the passes. Positions only move forward, so the result does not depend on when anyone asked.
 """
 
 from __future__ import annotations
 
-import contextlib
-import json
-import multiprocessing
-from collections.abc import Iterator
-from dataclasses import asdict, astuple, dataclass, field, replace
-from typing import Any
+import itertools
+import os
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass, field, replace
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NamedTuple, Protocol
 
-from ..plan.plan import Position
+from ..plan.position import LOOK, Position, Terms, successor
 from ..plan.state import Saved
-from ..storage.scratch import Scratch
 
-_REMEMBERED = 32
+_lock = threading.RLock()
+clock = itertools.count(1)
+"""Puts the making of iterators and the beginning of passes in one order."""
 
 
-@dataclass
-class _Book:
-    """`epoch` and `turn` are those of the next fresh pass, and `chosen` if `set_epoch` has just set them."""
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
 
-    epoch: int = 0
-    turn: int = 0
-    chosen: bool = False
-    resume: Any = None
-    workers_ran: bool = False
-    recent: list[dict[str, Any]] = field(default_factory=list)
 
-    def upcoming(self) -> Position:
-        return Position(*self.resume) if self.resume else Position(self.epoch, self.turn)
+os.register_at_fork(after_in_child=_renew_lock)
 
-    def begin(self) -> Position:
-        start = self.upcoming()
-        if not self.resume:
-            self.turn, self.chosen = self.turn + 1, False
-        self.resume = None
+
+class Tally(Protocol):
+    """What a pass has handed out."""
+
+    @property
+    def count(self) -> int: ...
+    @property
+    def ended(self) -> bool: ...
+    @property
+    def closed(self) -> bool: ...
+    def position(self, back: int = 0) -> Position: ...
+    def stop(self, refusal: str) -> None: ...
+
+
+class Chain(NamedTuple):
+    """What a position needs to know of its dataset.
+
+    Attributes:
+        family: without a seed, names the records and this rank's share of them.
+        run: with seeds, the `Position.run` that they give.
+        identity: gives what a loaded position must have been saved from.
+        shift: gives a worker another start where the parent's positions alone would replay an order.
+    """
+
+    family: str | None
+    run: int
+    identity: Callable[[], Mapping[str, Any]]
+    shift: Callable[[Position], Position] = lambda start: start
+
+
+@dataclass(eq=False)
+class Choice:
+    """A call of `set_epoch`, or of `load_state_dict` if it has an `identity`. A real pass from it makes it `spent`."""
+
+    position: Position
+    identity: Mapping[str, Any] | None = None
+    spent: bool = False
+    pid: int = field(default_factory=os.getpid)
+
+
+@dataclass(eq=False)
+class Pass:
+    """`is_peek` if it is known to be `next(iter(...))`; `is_forgiven` if it is forgotten should it give one item."""
+
+    start: Position
+    terms: Terms
+    tally: Tally
+    is_peek: bool = False
+    is_forgiven: bool = False
+    choice: Choice | None = None
+    time: int = 0
+
+    @property
+    def items(self) -> int:
+        return self.terms.items(self.tally.count)
+
+    @property
+    def is_finished(self) -> bool:
+        if self.is_peek:  # Only a wrapper that keeps our iterator from one peek to the next gets to its end.
+            return self.tally.ended and self.items > 1
+        return self.tally.ended or self.terms.is_met(self.tally.count)
+
+    @property
+    def counts(self) -> bool:
+        """Whether it has any effect on later passes."""
+        return self.is_finished or (not self.is_peek and self.items > self.is_forgiven)
+
+
+def _later(one: Position | None, other: Position) -> Position:
+    return one if one and one.age >= other.age else other
+
+
+class Cursor:
+    """Where the next pass and the next peek start, and how many passes have begun at `next`."""
+
+    def __init__(self) -> None:
+        self.next: Position | None = None
+        self.peek: Position | None = None
+        self.tries = 0
+        self.passes: dict[Pass, tuple[int, bool]] = {}
+
+    def catch_up(self, since: int | None = None) -> list[Pass]:
+        """Take account of the passes that have moved, and return them. Those begun after `since` keep their order."""
+        moved = []
+        for found, seen in list(self.passes.items()):
+            is_closed, now = found.tally.closed, (found.tally.count, found.tally.ended)
+            if now != seen:
+                self._follow(found)
+                moved.append(found)
+            if since and found.time > since and not is_closed and not found.is_peek:
+                self._move(self._own(found.start).next_turn())
+            self.passes[found] = now
+            if is_closed:
+                del self.passes[found]
+        return moved
+
+    def _follow(self, found: Pass) -> None:
+        if found.counts:
+            self._move(self._after(found))
+        elif found.is_peek:
+            self.peek = _later(self.peek, self._after(found))
+
+    def _after(self, found: Pass) -> Position:
+        terms = found.terms._replace(room=0) if found.is_peek else found.terms
+        return successor(self._own(found.start), terms, found.tally.count, found.is_finished)
+
+    def _own(self, start: Position) -> Position:
         return start
 
-    def follow(self, position: Position, keep_chosen: bool) -> None:
-        """Make the next fresh pass the one after `position`'s, unless a later epoch has been chosen."""
-        if not (keep_chosen and self.chosen and self.epoch > position.epoch):
-            self.epoch, self.turn, self.chosen = position.epoch, position.turn + 1, False
+    def _move(self, to: Position) -> None:
+        if _later(self.next, to) is to:
+            self.next, self.tries = to, 0
+
+    def snapshot(self) -> list[Any]:
+        return [self.next and astuple(self.next), self.peek and astuple(self.peek), self.tries]
+
+    def restore(self, snapshot: list[Any]) -> None:
+        self.next, self.peek = (numbers and Position(*numbers) for numbers in snapshot[:2])
+        self.tries, self.passes = snapshot[2], {}
 
 
-class Passes:
-    def __init__(self, epoch: int = 0) -> None:
-        self._scratch = Scratch()
-        self._known = _Book(epoch)  # Stands in until the file exists, as in a copy or in another rank's process.
-        self._begun_here = 0
-        self._restored: Position | None = None
+class Family(Cursor):
+    """Counts the passes of all chains without a seed over the same records, so that a new one gets a new order."""
+
+    def _own(self, start: Position) -> Position:
+        return replace(start, epoch=start.run + start.epoch, turn=start.twin + start.turn, run=0, twin=0)
+
+    def newcomer(self, epoch: int, is_peek: bool) -> Position:
+        """A position that no chain has had, under the number `epoch`."""
+        at = self.next or Position()
+        at = _later(self.peek, at) if is_peek else at
+        if at.epoch < epoch:
+            return Position(epoch)
+        return Position(epoch, run=at.epoch - epoch, twin=at.turn, skip=at.skip, lead=at.lead)
+
+
+families: dict[str, Family] = {}
+owners: weakref.WeakValueDictionary[str, Passes] = weakref.WeakValueDictionary()
+
+
+def family_of(name: str) -> Family:
+    return families.get(name) or families.setdefault(name, Family())
+
+
+class Passes(Cursor):
+    """`next` is None until a pass or a choice of its own fixes it. Until then it follows from `choice` and the family.
+
+    `current` is the pass whose position a checkpoint holds.
+    """
+
+    def __init__(self, choice: Choice | None = None) -> None:
+        super().__init__()
+        self.choice = choice
+        self.current: Pass | None = None
+        self._reached: Position | None = None
+        self.is_lent = False
+        """Whether workers or a Loader made the last pass, whose position is then not known here."""
+        self.token, self.time = uuid.uuid4().hex, next(clock)
+        owners[self.token] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._book() as book:
-            return {**vars(self), "_known": replace(book, recent=[])}
+        self.catch_up()
+        choice, token = self.choice and replace(self.choice), self.token if get_spawning_popen() else None
+        return {**vars(self), "passes": {}, "current": None, "choice": choice, "token": token}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker's copy stands for the parent's object. Any other goes on from the same position by itself."""
+        vars(self).update(state, token=state["token"] or uuid.uuid4().hex)
+        owners[self.token] = self
+
+    # Choices
+
+    def choose(self, choice: Choice, chain_run: int) -> None:
+        """Make the next pass start from a choice. A position loaded for the same epoch outlasts `set_epoch`."""
+        with _lock:
+            self.catch_up()
+            start, epoch = choice.position, choice.position.epoch
+            if choice.identity is not None:
+                for found in self.passes:
+                    found.tally.stop("load_state_dict() was called after this iterator began. Make a new iterator.")
+            elif self._holds(epoch):
+                return
+            else:
+                start = self._start_of(epoch, chain_run)
+            self.choice, self.next, self.peek, self.tries = choice, start, None, 0
+            self.current, self.is_lent = None, False
+
+    def _start_of(self, epoch: int, chain_run: int) -> Position:
+        """An epoch that was made alone is made again. Any other is the same for all chains, which lets ranks agree."""
+        known = self._reached if self._reached and epoch < self._reached.epoch else self.next if chain_run else None
+        return Position(epoch, run=known.run, twin=known.twin) if known else Position(epoch, run=chain_run)
+
+    def _holds(self, epoch: int) -> bool:
+        if self._is_loaded and self.next:
+            return self.next.epoch == epoch
+        # Lightning reads one item of an endless loader before it sets the epoch, and goes on with that pass.
+        found = self.current
+        return bool(
+            found and found.terms.goes_on and (found.items, found.start.epoch, found.tally.closed) == (1, epoch, False)
+        )
+
+    @property
+    def _is_loaded(self) -> bool:
+        return bool(self.choice and self.choice.identity is not None and self.next == self.choice.position)
+
+    def load(self, saved: Saved, identity: Mapping[str, Any]) -> None:
+        position = saved.position if saved.worker else replace(saved.position, taken=0)
+        position = position.next_epoch() if saved.finished else position
+        # Torchdata loads a finished pass only after the loop has set the epoch.
+        chosen = self.choice if self.choice and self.choice.identity is None and not self.choice.spent else None
+        if not (saved.finished and chosen and chosen.position.epoch >= position.epoch):
+            self.choose(Choice(position, identity), 0)
+
+    @property
+    def is_chosen_here(self) -> bool:
+        """Whether this process has made a choice that no pass has used."""
+        return bool(self.choice and self.choice.pid == os.getpid() and not self.choice.spent)
+
+    def restored(self) -> Position | None:
+        return self.next if self.is_chosen_here and self._is_loaded else None
+
+    def follow_workers(self, restored: Position, is_first: bool) -> None:
+        """Go on from a position that workers have loaded, unless a later epoch has been set since."""
+        is_set = self.is_chosen_here and not self._is_loaded
+        self.next = restored if is_first and not is_set else _later(self.next, restored)
 
     @property
     def epoch(self) -> int:
-        return self._known.epoch
+        """That of the pass under way, or of the next one."""
+        with _lock:
+            self.catch_up()
+            if self.current and not self.current.tally.ended:
+                return self.current.start.epoch
+            return self.next.epoch if self.next else self.choice.position.epoch if self.choice else 0
 
-    @contextlib.contextmanager
-    def _book(self) -> Iterator[_Book]:
-        with self._scratch.locked("passes") as path:
-            before = path.read_text() if path.exists() else None
-            book = _Book(**json.loads(before)) if before else replace(self._known, recent=[])
-            yield book
-            self._known = book
-            if (after := json.dumps(asdict(book))) != before:
-                path.with_suffix(".new").write_text(after)
-                path.unlink(missing_ok=True)  # Renaming over a file makes ext4 wait for the disk.
-                path.with_suffix(".new").rename(path)
+    # Passes
 
-    def set_epoch(self, epoch: int) -> None:
-        with self._book() as book:
-            book.workers_ran = False
-            if not book.resume or book.resume[0] != epoch:
-                book.epoch, book.turn, book.chosen, book.resume = epoch, 0, True, None
+    def upcoming(self, chain: Chain, is_peek: bool = False, since: int | None = None) -> Position:
+        """Where the next pass will start."""
+        return chain.shift(self._upcoming(chain, is_peek, since))
 
-    def load(self, saved: Saved) -> None:
-        with self._book() as book:
-            book.follow(saved.position, keep_chosen=saved.finished or saved.worker is not None)
-            if saved.worker:
-                self._restored, book.workers_ran = saved.position, True
-            else:
-                book.resume, book.workers_ran = None if saved.finished else astuple(saved.position), False
+    def _upcoming(self, chain: Chain, is_peek: bool, since: int | None) -> Position:
+        with _lock:
+            self.catch_up(since)
+            choice = self.choice
+            if not self.next and choice and not choice.spent:
+                is_exact = choice.identity is not None and choice.identity == chain.identity()
+                self.next = choice.position if is_exact else Position(choice.position.epoch, run=chain.run)
+            epoch = choice.position.epoch if choice else 0
+            if self.next or not chain.family:
+                at = self.next or Position(epoch, run=chain.run)
+                return _later(self.peek, at) if is_peek else at
+            if is_peek and self.peek and self.peek.world:  # Peeks at an endless Loader go on from each other.
+                return self.peek
+            family = family_of(chain.family)
+            family.catch_up(since)
+            return family.newcomer(epoch, is_peek)
 
-    def upcoming(self) -> tuple[Position, bool]:
-        """Where the next pass will start, and whether the last one ran in workers."""
-        with self._book() as book:
-            return book.upcoming(), book.workers_ran
-
-    def hand_over(self) -> tuple[int | None, Position | None]:
-        """The epoch that was set and the position that was loaded, if any, for a `Loader` to take on."""
-        with self._book() as book:
-            found = book.epoch if book.chosen else None, book.upcoming() if book.resume else None
-            book.chosen, book.resume, book.workers_ran = False, None, True
+    def begin(self, chain: Chain, tally: Tally, terms: Callable[[Position], Terms], since: int, is_peek: bool) -> Pass:
+        """Begin the pass of an iterator that was made at the time `since`."""
+        start = self.upcoming(chain, is_peek, since)
+        found = Pass(start, terms(start), tally, is_peek)  # This may scan the data, so it is not done under the lock.
+        with _lock:
+            if self.upcoming(chain, is_peek, since) != start:
+                return self.begin(chain, tally, terms, since, is_peek)
+            self.add(found, chain.family)
+            self.is_lent = self.is_lent and is_peek
         return found
 
-    def begin(self) -> Position:
-        """The start of a pass in the main process."""
-        with self._book() as book:
-            book.workers_ran = False
-            return book.begin()
+    def add(self, found: Pass, family: str | None) -> None:
+        with _lock:
+            self.next = self.next or (None if family else found.start)
+            cursor = family_of(family) if family and not self.next else self
+            # One item may be a look on one rank, or at a loaded state. A loop of such looks must still get somewhere.
+            found.is_forgiven = cursor.tries < (
+                LOOK if self._is_loaded else found.terms.forgives and not found.start.skip
+            )
+            found.choice, found.time = self.choice, next(clock)
+            cursor.tries += not found.is_peek
+            for cursor in (self, family_of(family)) if family else (self,):
+                cursor.passes[found] = 0, False
 
-    def join(self, worker: int, workers: int, base_seed: int) -> Position:
-        """The start of the pass that this worker is part of."""
-        self._begun_here += 1
-        if restored := self._restored:
-            self._restored = None
-            return restored
-        # Workers of one pass have one base seed and were launched together. Seeds repeat if the user reseeds torch.
-        token = [base_seed, workers, self._begun_here]
-        launch = (multiprocessing.current_process()._identity or (0,))[-1] - worker
-        with self._book() as book:
-            fitting = [e for e in book.recent if e["token"] == token and abs(e["launch"] - launch) < workers]
-            entry = next((entry for entry in reversed(fitting) if worker not in entry["arrived"]), None)
-            if entry is None:
-                entry = {"token": token, "launch": launch, "arrived": [], "start": astuple(book.begin())}
-                book.recent, book.workers_ran = [*book.recent[-_REMEMBERED:], entry], True
-            entry["arrived"].append(worker)
-            if len(entry["arrived"]) == workers:
-                book.recent.remove(entry)
-        return replace(Position(*entry["start"]), taken=0)
+    def catch_up(self, since: int | None = None) -> list[Pass]:
+        with _lock:
+            moved = super().catch_up(since)
+            for found in moved:
+                if not self._is_a_look(found):
+                    self.current = found
+            return moved
+
+    def _is_a_look(self, found: Pass) -> bool:
+        """Whether a pass leaves the position to the current one, which is still under way and has come further."""
+        if found.is_finished:
+            return False
+        current, is_closed = self.current, found.tally.closed
+        if current is None or current is found or current.tally.closed:
+            return found.is_peek and is_closed
+        if found.is_peek or not is_closed:
+            return found.is_peek or found.items == 1 < current.items
+        return found.items <= min(current.items, LOOK)
+
+    def _follow(self, found: Pass) -> None:
+        if found.choice is self.choice:
+            if found.counts and self.choice:
+                self.choice.spent = True
+            if found.is_finished and not found.terms.forgives:
+                self._reached = _later(self._reached, found.start.next_epoch())
+            # A chain that has only been looked at stays with its family, whose next chain is to have other orders.
+            if self.next or not found.counts or not self._after(found).lead or found.terms.goes_on:
+                super()._follow(found)
+
+    def _after(self, found: Pass) -> Position:
+        if found.terms.goes_on and not found.tally.ended:
+            return replace(found.tally.position(), taken=0)
+        return super()._after(found)
+
+    def under_way(self) -> Position | None:
+        """The start of the current pass, if it has more to give."""
+        self.catch_up()
+        found = self.current
+        return found.start if found and not (found.tally.closed or found.is_peek or found.is_finished) else None
+
+    def saved(self, chain: Callable[[], Chain], back: int = 0) -> Saved:
+        """The position after the last item, or `back` items before it."""
+        with _lock:
+            self.catch_up()
+            current = self.current
+        return Saved(current.tally.position(back), current.tally.ended) if current else Saved(self.upcoming(chain()))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,22 +13,36 @@ import numpy as np
 import torch
 
 from ..collate import PLAIN, PadCollate
-from ..columns import Columns, side_name, to_records
-from ..errors import RowError, SchemaError
+from ..columns import Column, Columns, side_name, to_records
+from ..errors import RowError, SchemaError, printable
+from ..features import Feature
 from ..lazy import lazy, without_lazy
 from ..packed import cumulative_lengths, pack_rows
 from ..plan.order import Layout
 from ..plan.permute import key_of
 from ..plan.plan import Plan, Settings, Work
-from ..plan.steps import Tail
-from ..sources.base import Source
+from ..plan.position import Position, Terms
+from ..plan.steps import Share, Tail
+from ..sources.base import Source, digest
 from ..sources.transforms import Map, named
 from ..storage.scratch import Memo
+from .passes import Chain
+
+Rows = Callable[[Columns, int], list[Any]]
+Make = Callable[[int, int], list[Any]]
+"""Gives the items of the steps from a first to a stop, and runs users' maps for just those."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
-    """`parts` are the sources of a mix, `collate` is set by `batch`, and `maps` follow `pack` or `batch`."""
+    """All that the methods of a dataset have set.
+
+    Attributes:
+        parts: the sources of a mix.
+        collate: set by `batch`.
+        maps: those that follow `pack` or `batch`.
+        rank, peers, tail, workers: set by `shard`. `peers` are the global ranks of a process group that it was given.
+    """
 
     source: Source
     settings: Settings = field(default_factory=Settings)
@@ -33,7 +50,9 @@ class Pipeline:
     collate: PadCollate | None = None
     maps: tuple[Map, ...] = ()
     rank: tuple[int, int] | None = None
+    peers: tuple[int, ...] = ()
     tail: Tail = "repeat"
+    workers: bool | None = None
     threads: int | None = None
     memo: Memo = field(default_factory=Memo, init=False)
 
@@ -48,10 +67,67 @@ class Pipeline:
     def has_maps(self) -> bool:
         return bool(self.maps) or self.source.has_maps
 
+    @property
+    def has_records(self) -> bool:
+        """Whether the items are single records."""
+        return not (self.collate or self.settings.packing)
+
+    @lazy
+    def is_unseeded(self) -> bool:
+        """Whether something in it is random, and no seed was given."""
+        is_random = self.settings.shuffled or self.source.has_random_maps or any(fn.rng for fn in self.maps)
+        return is_random and not self.settings.seeds
+
+    @lazy
+    def location(self) -> str:
+        """Names the files, without reading them."""
+        return digest(list(self._paths()))
+
+    @property
+    def title(self) -> str:
+        return f"the dataset of {printable(next(self._paths(), 'no file'))}"
+
+    def _paths(self) -> Iterator[str]:
+        return (file.path for source in self.source.lineage() for file in getattr(source, "files", ()))
+
+    def chain(self, share: Share) -> Chain:
+        family = digest(self.location, self.source.fingerprint, share.rank, share.world) if self.is_unseeded else None
+        return Chain(family, self.settings.first_run, lambda: self.identity)
+
+    def terms(self, share: Share, start: Position, size: int = 1, goes_on: bool = False) -> Terms:
+        """Those of a pass from `start`, in items of `size` steps."""
+        plan, poorest = self.plan, share._replace(rank=share.world - 1)
+        is_split = self.settings.shuffled and share.world > 1
+        with self.kept_generators():
+            # Counting the steps of a mix's later laps would mean drawing and sorting them all.
+            need = None if plan.varies and self.settings.laps != 1 else plan.left(start, poorest)
+            room = plan.steps(plan.rebase(start.beginning(), poorest), poorest).count if is_split else 0
+        return Terms(need, sys.maxsize if room is None else room, is_split, size, goes_on)
+
+    def about(self, start: Position) -> dict[str, Any]:
+        """What ranks must agree on to share a pass."""
+        return {**self.identity, "epoch": start.epoch, "run": start.run} if self.settings.shuffled else self.identity
+
+    @contextlib.contextmanager
+    def kept_generators(self) -> Iterator[None]:
+        """Maps also run once to find lengths and features. That must not make a first pass draw other numbers."""
+        if not self.source.has_maps:
+            yield
+            return
+        states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        try:
+            yield
+        finally:
+            torch.set_rng_state(states[0])
+            np.random.set_state(states[1])
+            random.setstate(states[2])
+
     @lazy
     def identity(self) -> dict[str, Any]:
         """What must not change between saving a position and loading it."""
         settings = asdict(self.settings)
+        if settings.pop("seeds") and self.settings.first_run:
+            settings["other_seeds"] = f"{self.settings.first_run:x}"
         if self.settings.packing:
             del settings["packing"]["pad_value"]
         if self.settings.mix:  # Its weights may be many.
@@ -68,9 +144,24 @@ class Pipeline:
             "tail": self.tail,
         }
 
-    def make(self, work: Work) -> list[Any]:
-        """The item of each step."""
-        columns = self.source.draw(work.ids, None, work.seeds)
+    def stage(self, work: Work, rows: Rows | None = None) -> Make:
+        """Do all for these steps that needs no code of users'. `rows` makes the items from columns, if it is given."""
+        if not self.source.has_maps:
+            columns = self.source.draw(work.ids, None, work.seeds)
+            items = rows(self._marked(columns, work), len(work.ids)) if rows else self._items(columns, work)
+            return lambda first, stop: self._mapped(items[first:stop], work, first)
+        if self.has_records and self.tail != "mask":
+            return self.source.stage_records(work.ids, work.seeds)
+        staged, edges = self.source.stage(work.ids, None, work.seeds), work.edges
+
+        def make(first: int, stop: int) -> list[Any]:
+            items = self._items(staged(int(edges[first]), int(edges[stop])), work.part(first, stop))
+            return self._mapped(items, work, first)
+
+        return make
+
+    def _items(self, columns: Columns, work: Work) -> list[Any]:
+        """The item of each step, before any map over batches."""
         features = {} if all(column.loose for column in columns.values()) else self.source.features
         packing, padding = self.settings.packing, (self.collate or PLAIN).padding
         try:
@@ -79,17 +170,26 @@ class Pipeline:
             if packing and work.pieces:
                 segments = side_name(packing.names[0], "segment_ids", columns)
                 columns, features = pack_rows(named(columns, "pack"), features, work.pieces, packing, padding)
+            if self.tail == "mask":
+                columns = self._marked(columns, work)
+                features = {**features, next(reversed(columns)): Feature("bool")}
             items = self.collate.batches(columns, features, work.bounds) if self.collate else to_records(columns)
         except RowError as error:
             raise error.at(self.source.place(int(work.ids[error.row]))) from None
         if packing:
             for item in items:
                 _add_cumulative_lengths(item, packing.names[0], segments)
-        if self.maps:
-            firsts = work.bounds[:-1] if work.pieces is None else work.pieces.rows[work.bounds[:-1]]
-            seeds = work.seeds[firsts].tolist()
-            for fn in self.maps:
-                items = [fn(item, seed) for item, seed in zip(items, seeds)]
+        return items
+
+    def _marked(self, columns: Columns, work: Work) -> Columns:
+        if self.tail != "mask":
+            return columns
+        real = Column((~work.fillers).repeat(np.diff(work.bounds)))
+        return {**named(columns, "shard(tail='mask')"), side_name("row", "mask", columns): real}
+
+    def _mapped(self, items: list[Any], work: Work, first: int) -> list[Any]:
+        for fn in self.maps:
+            items = [fn(item, int(work.seeds[edge])) for item, edge in zip(items, work.edges[first:])]
         return items
 
     def _check_lengths(self, columns: Columns, ids: np.ndarray) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import pickle
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 from typing import Any
@@ -17,13 +18,10 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .. import slots
+from .callers import worker_fetcher
 
 _INLINE = 16 << 10  # Up to this size the queue's pipe is quicker.
 _ALIGNMENT = 64
-
-
-class _Dict(dict[Any, Any]):
-    """A dict in a worker, which arrives as a plain one."""
 
 
 class _Sealed:
@@ -38,20 +36,27 @@ def is_sending() -> bool:
     return get_worker_info() is not None and slots.start_lending()
 
 
-def for_sending(batch: Any) -> Any:
-    """The batch, which others may still work on, marked for our way of sending if it is a dict."""
-    return _Dict(batch) if type(batch) is dict and is_sending() else batch
-
-
 def sealed(item: Any) -> Any:
     """Any item that only the queue will see, marked for our way of sending."""
     return _Sealed(item) if is_sending() else item
 
 
+class _Sealing:
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self.collate = collate
+
+    def __call__(self, data: Any) -> Any:
+        return sealed(self.collate(data))
+
+
+def seal_results() -> None:
+    """In a worker, have what its own fetcher makes from now on sent our way. No user's code comes after that."""
+    if is_sending() and (fetcher := worker_fetcher()) and type(fetcher.collate_fn) is not _Sealing:
+        fetcher.collate_fn = _Sealing(fetcher.collate_fn)
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is _Dict:
-            return dict, (dict(value),)
         if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
             try:
                 array = value.numpy()
@@ -105,5 +110,4 @@ def _receive(rest: Any, sizes: list[int], loans: list[Any]) -> Any:
     return pickle.loads(stream.data, buffers=buffers)
 
 
-ForkingPickler.register(_Dict, _send)
 ForkingPickler.register(_Sealed, lambda sealed: _send(sealed.content))

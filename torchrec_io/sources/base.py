@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..columns import WHOLE, Columns
+from ..columns import WHOLE, Columns, slice_columns, to_records
 from ..cuts import Cut, joined
 from ..errors import Place, RowError, SchemaError, unknown_feature
 from ..features import Feature
@@ -19,6 +19,8 @@ from ..progress import progress_bar
 from ..storage.scratch import Memo
 
 Names = Sequence[str] | None
+Staged = Callable[[int, int], Columns]
+"""Gives the rows from a start to a stop, and runs users' maps on just those."""
 
 _BLOCK_BYTES = 4 << 20
 _BLOCK_RECORDS = 8192
@@ -67,6 +69,21 @@ class Source(ABC):
         """`read`, with a seed for each record in case a map wants random numbers."""
         return self.read(ids, names)
 
+    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
+        """`draw` in two halves: all that needs no code of users' now, and the rest when rows are asked for."""
+        if self.has_maps:
+            return lambda start, stop: self.draw(ids[start:stop], names, seeds[start:stop])
+        columns = self.draw(ids, names, seeds)
+        return lambda start, stop: columns if stop - start == len(ids) else slice_columns(columns, start, stop)
+
+    def stage_records(self, ids: np.ndarray, seeds: np.ndarray) -> Callable[[int, int], list[Any]]:
+        """`stage`, for whole records."""
+        if self.has_maps:
+            staged = self.stage(ids, None, seeds)
+            return lambda start, stop: to_records(staged(start, stop))
+        records = to_records(self.draw(ids, None, seeds))
+        return lambda start, stop: records[start:stop]
+
     def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
         """`draw`, with only some steps of some features. A source that can avoid reading the others overrides it."""
         is_new = np.append(True, (ids[1:] != ids[:-1]) | self.has_maps)
@@ -103,6 +120,21 @@ class Source(ABC):
     def has_maps(self) -> bool:
         """Whether reading runs users' code."""
         return any(parent.has_maps for parent in self.parents)
+
+    @lazy
+    def has_random_maps(self) -> bool:
+        return any(parent.has_random_maps for parent in self.parents)
+
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        """For each class label, the name of each class, where the data says."""
+        return {name: classes for parent in self.parents[::-1] for name, classes in parent.class_names.items()}
+
+    def lineage(self) -> Iterator[Source]:
+        """This source and all that it is made of, nearest first."""
+        yield self
+        for parent in self.parents:
+            yield from parent.lineage()
 
     def lengths(self, name: str) -> np.ndarray:
         """The size of the first axis that varies of a feature in every record."""
@@ -176,6 +208,16 @@ class Derived(Source):
 
     def prefetch(self, ids: np.ndarray) -> None:
         self.parent.prefetch(self.parent_ids(ids))
+
+
+class Staging(Derived):
+    """A source that reads its parents ahead even if they have maps, and so defines `stage` in place of `draw`."""
+
+    @abstractmethod
+    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged: ...
+
+    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+        return self.stage(ids, names, seeds)(0, len(ids))
 
 
 def digest(*parts: Any) -> str:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,12 +14,12 @@ from ..errors import Place, SchemaError
 from ..features import Feature, unify
 from ..lazy import lazy
 from ..plan.order import Layout, groups
-from .base import Derived, Names, Source, digest
+from .base import Names, Source, Staged, Staging, digest
 from .subsets import Slice
 from .transforms import named
 
 
-class Zipped(Derived):
+class Zipped(Staging):
     @lazy
     def layout(self) -> Layout:
         counts = [len(part) for part in self.parents]
@@ -44,13 +43,13 @@ class Zipped(Derived):
     def fingerprint(self) -> str:
         return digest("zip", *(part.fingerprint for part in self.parents))
 
-    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
-        wanted, columns = list(self.features if names is None else names), {}
+    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
+        wanted, parts = list(self.features if names is None else names), []
         for number, part in enumerate(self.parents):
             own = None if names is None else [name for name in wanted if name in part.features]
             if own != []:
-                columns.update(named(part.draw(ids, own, seeds ^ number << 56), "zip"))
-        return columns
+                parts.append(part.stage(ids, own, seeds ^ number << 56))
+        return lambda *rows: {name: column for part in parts for name, column in named(part(*rows), "zip").items()}
 
     def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
         columns = {}
@@ -72,7 +71,7 @@ class Zipped(Derived):
         return next((part for part in self.parents if name in part.features), self.parent).lengths(name)
 
 
-class Concatenated(Derived):
+class Concatenated(Staging):
     @lazy
     def _firsts(self) -> np.ndarray:
         return offsets_of([len(part) for part in self.parents])
@@ -100,27 +99,42 @@ class Concatenated(Derived):
     def fingerprint(self) -> str:
         return digest("concat", *(part.fingerprint for part in self.parents))
 
-    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
-        return self._from_parts(ids, lambda part, own, where: part.draw(own, names, seeds[where]))
+    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
+        _ = self.features  # Guessing them runs maps, which is not left to the middle of a pass.
+        parts = [(part, rows, part.stage(own, names, seeds[rows])) for part, own, rows in self._by_part(ids)]
+
+        def within(start: int, stop: int) -> Iterator[tuple[Source, np.ndarray, Columns]]:
+            for part, rows, staged in parts:
+                first, last = rows.searchsorted([start, stop]).tolist()
+                if first < last:
+                    yield part, rows[first:last], staged(first, last)
+
+        return lambda start, stop: self._joined(within(start, stop))
 
     def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
-        return self._from_parts(ids, lambda part, own, where: part.draw_cut(own, names, seeds[where], cut.of(where)))
+        parts = self._by_part(ids)
+        return self._joined((p, rows, p.draw_cut(own, names, seeds[rows], cut.of(rows))) for p, own, rows in parts)
 
-    def _from_parts(self, ids: np.ndarray, draw: Callable[[Source, np.ndarray, Any], Columns]) -> Columns:
-        features, found, places = self.features, [], []
+    def _by_part(self, ids: np.ndarray) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
+        """Each part that has some of the records, with its own numbers for them and their rows among `ids`."""
         for number, where in groups(owner(self._firsts, ids)):
-            part = self.parents[number]
-            columns = draw(part, ids[where] - self._firsts[number], where)
+            yield self.parents[number], ids[where] - self._firsts[number], np.arange(len(ids))[where]
+
+    def _joined(self, parts: Iterable[tuple[Source, np.ndarray, Columns]]) -> Columns:
+        features, found, places = self.features, [], []
+        for part, rows, columns in parts:
             if self.has_maps:
                 columns = from_records(to_records(columns))
             else:
                 columns = {name: _widened(c, part.features[name], features[name], name) for name, c in columns.items()}
             found.append(columns)
-            places.append(np.arange(len(ids))[where])
+            places.append(rows)
         if any(columns.keys() != found[0].keys() for columns in found):
             found = [{WHOLE: concatenate([Column(objects(to_records(c)), loose=True) for c in found])}]
-        back = np.concatenate(places).argsort()
         order = [name for name in features if name in found[0]] if found[0].keys() <= features.keys() else found[0]
+        if len(found) == 1:
+            return {name: found[0][name] for name in order}
+        back = np.concatenate(places).argsort()
         return {name: concatenate([columns[name] for columns in found]).take(back) for name in order}
 
     def place(self, record: int) -> Place | None:
@@ -128,8 +142,8 @@ class Concatenated(Derived):
         return self.parents[number].place(int(record - self._firsts[number]))
 
     def prefetch(self, ids: np.ndarray) -> None:
-        for number, where in groups(owner(self._firsts, ids)):
-            self.parents[number].prefetch(ids[where] - self._firsts[number])
+        for part, own, _ in self._by_part(ids):
+            part.prefetch(own)
 
     def preview(self, count: int) -> Source:
         if all(part.preview(count) is part for part in self.parents):

@@ -10,10 +10,11 @@ import numpy as np
 
 from ..columns import Columns, to_records
 from ..cuts import Cut
+from ..errors import SchemaError
 from ..lazy import lazy
 from ..plan.order import Layout
 from ..plan.permute import key_of, permute
-from .base import Derived, Source, digest
+from .base import Derived, Names, Source, Staged, digest
 
 _AT_ONCE = 1 << 20
 _MOST_SKIPPED = 1000  # A preview holds the records before its own in memory too.
@@ -24,6 +25,9 @@ def _runs(count: int) -> Iterator[np.ndarray]:
 
 
 class _Subset(Derived):
+    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
+        return self.parent.stage(self.parent_ids(ids), names, seeds)
+
     def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
         return self.parent.draw_cut(self.parent_ids(ids), names, seeds, cut)
 
@@ -100,7 +104,26 @@ class Split(_Chosen):
             yield ids[(places >= round(self._low * count)) & (places < round(self._high * count))]
 
 
-class Filter(_Chosen):
+class _Filtered(_Chosen):
+    """Records that pass a test. A map before it may give them other values in a pass, so they are tested again."""
+
+    @abstractmethod
+    def _failures(self, columns: Columns) -> Sequence[bool] | np.ndarray: ...
+
+    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
+        staged = super().stage(ids, names, seeds)
+
+        def tested(start: int, stop: int) -> Columns:
+            columns = staged(start, stop)
+            for row in np.flatnonzero(self._failures(columns))[:1]:
+                cause = "the record passed the filter when it was scanned and fails it now, as a map before the filter"
+                raise SchemaError(f"{cause} is random. Filter first, and then map", self.place(int(ids[start + row])))
+            return columns
+
+        return tested if self.has_maps and names is None else staged
+
+
+class Filter(_Filtered):
     def __init__(self, parent: Source, keep: Callable[[Any], Any], names: Sequence[str] | None) -> None:
         super().__init__(parent)
         self._keep, self._names = keep, names
@@ -110,13 +133,28 @@ class Filter(_Chosen):
         for ids in self.parent.blocks("Filtering"):
             yield ids[[bool(self._keep(record)) for record in to_records(self.parent.read(ids, self._names))]]
 
+    def _failures(self, columns: Columns) -> Sequence[bool]:
+        seen = columns if self._names is None else {name: columns[name] for name in self._names}
+        return [not self._keep(record) for record in to_records(seen)] if self.has_random_maps else []
 
-class LengthFilter(_Chosen):
+
+class LengthFilter(_Filtered):
     def __init__(self, parent: Source, name: str, least: float, most: float) -> None:
         super().__init__(parent)
+        if parent.has_random_maps:
+            raise ValueError(
+                "filter_length() cannot come after map(rng=True), whose lengths may differ in each pass. Write "
+                "ds.filter_length(...).map(fn, rng=True), or have the map cut what is too long."
+            )
         self._name, self._least, self._most = name, least, most
 
     def _choose(self) -> Iterator[np.ndarray]:
         for ids in _runs(len(self.parent)):
-            lengths = self.parent.lengths(self._name)[ids]
-            yield ids[(lengths >= self._least) & (lengths <= self._most)]
+            yield ids[self._fits(self.parent.lengths(self._name)[ids])]
+
+    def _failures(self, columns: Columns) -> Sequence[bool] | np.ndarray:
+        column = columns.get(self._name)
+        return ~self._fits(column.lengths()) if column is not None and column.loose else []
+
+    def _fits(self, lengths: np.ndarray) -> np.ndarray:
+        return (lengths >= self._least) & (lengths <= self._most)

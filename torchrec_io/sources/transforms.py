@@ -12,7 +12,7 @@ from ..cuts import Cut
 from ..errors import SchemaError, unknown_feature
 from ..features import Feature, feature_like
 from ..lazy import lazy
-from .base import Derived, Names, Source
+from .base import Names, Source, Staged, Staging
 
 
 class Map(NamedTuple):
@@ -26,14 +26,18 @@ class Map(NamedTuple):
         return self.fn(item, np.random.default_rng([seed, self.salt])) if self.rng else self.fn(item)
 
 
-class Mapped(Derived):
+class Mapped(Staging):
     def __init__(self, parent: Source, fn: Callable[..., Any], rng: bool) -> None:
         super().__init__(parent)
-        self._map = Map(fn, rng, _depth(parent))
+        self._map = Map(fn, rng, len(list(parent.lineage())))
 
     @lazy
     def has_maps(self) -> bool:
         return True
+
+    @lazy
+    def has_random_maps(self) -> bool:
+        return self._map.rng or self.parent.has_random_maps
 
     @lazy
     def features(self) -> dict[str, Feature]:
@@ -41,23 +45,32 @@ class Mapped(Derived):
         first = to_records(self.read(np.zeros(1, np.int64)))[0] if len(self) else None
         return {name: feature_like(value) for name, value in first.items()} if isinstance(first, Mapping) else {}
 
-    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
-        results: list[Any] = []
-        for record, seed in zip(to_records(self.parent.draw(ids, None, seeds)), seeds.tolist()):
-            try:
-                result = self._map(record, seed)
-                results.append(result if names is None else {name: result[name] for name in names})
-            except Exception as error:
-                error.add_note(f"while mapping {self.place(int(ids[len(results)]))}")
-                raise
-        return from_records(results)
+    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
+        mapped = self.stage_records(ids, seeds, names)
+        return lambda start, stop: from_records(mapped(start, stop))
+
+    def stage_records(self, ids: np.ndarray, seeds: np.ndarray, names: Names = None) -> Callable[[int, int], list[Any]]:
+        records, numbers = self.parent.stage_records(ids, seeds), seeds.tolist()
+
+        def mapped(start: int, stop: int) -> list[Any]:
+            results = []
+            for row, record in enumerate(records(start, stop), start):
+                try:
+                    result = self._map(record, numbers[row])
+                    results.append(result if names is None else {name: result[name] for name in names})
+                except Exception as error:
+                    error.add_note(f"while mapping {self.place(int(ids[row]))}")
+                    raise
+            return results
+
+        return mapped
 
     def preview(self, count: int) -> Source:
         start = self.parent.preview(count)
         return self if start is self.parent else Mapped(start, self._map.fn, self._map.rng)
 
 
-class Renamed(Derived):
+class Renamed(Staging):
     def __init__(self, parent: Source, mapping: Mapping[str, str]) -> None:
         super().__init__(parent)
         self._mapping = dict(mapping)
@@ -76,16 +89,22 @@ class Renamed(Derived):
     def features(self) -> dict[str, Feature]:
         return {new: self.parent.features[old] for new, old in self._old_names.items()}
 
-    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
         old_names = self._old_names
-        columns = self.parent.draw(ids, names and [old_names[name] for name in names], seeds)
+        staged = self.parent.stage(ids, names and [old_names[name] for name in names], seeds)
+        return lambda start, stop: self._renamed(staged(start, stop))
+
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        return {self._mapping.get(name, name): classes for name, classes in self.parent.class_names.items()}
+
+    def _renamed(self, columns: Columns) -> Columns:
         return {self._mapping.get(name, name): column for name, column in named(columns, "rename").items()}
 
     def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
         old_names = self._old_names
         cut = cut._replace(names=tuple(old_names[name] for name in cut.names))
-        columns = self.parent.draw_cut(ids, [old_names[name] for name in names], seeds, cut)
-        return {self._mapping.get(name, name): column for name, column in columns.items()}
+        return self._renamed(self.parent.draw_cut(ids, [old_names[name] for name in names], seeds, cut))
 
     def lengths(self, name: str) -> np.ndarray:
         if len(self) and name not in self._old_names:
@@ -98,7 +117,7 @@ class Renamed(Derived):
         return Renamed(start, self._mapping) if usable else self
 
 
-class Enumerated(Derived):
+class Enumerated(Staging):
     def __init__(self, parent: Source, name: str) -> None:
         super().__init__(parent)
         self._name = name
@@ -109,11 +128,20 @@ class Enumerated(Derived):
             raise SchemaError("the records have this feature already; give enumerate another name", feature=self._name)
         return {**self.parent.features, self._name: Feature("int64")}
 
-    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
         wanted = list(self.features if names is None else names)
         others = None if names is None else [name for name in wanted if name != self._name]
-        columns = {} if others == [] else named(self.parent.draw(ids, others, seeds), "enumerate")
-        return {**columns, self._name: Column(np.array(ids, np.int64))} if self._name in wanted else columns
+        staged = None if others == [] else self.parent.stage(ids, others, seeds)
+
+        def numbered(start: int, stop: int) -> Columns:
+            columns = named(staged(start, stop), "enumerate") if staged else {}
+            return (
+                {**columns, self._name: Column(np.array(ids[start:stop], np.int64))}
+                if self._name in wanted
+                else columns
+            )
+
+        return numbered
 
     def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
         others = [name for name in names if name != self._name]
@@ -132,7 +160,3 @@ def named(columns: Columns, method: str) -> Columns:
     if WHOLE in columns:
         raise SchemaError(f"{method} needs the map before it to return dicts with the same keys")
     return columns
-
-
-def _depth(source: Source) -> int:
-    return 1 + sum(map(_depth, source.parents))

@@ -77,10 +77,14 @@ class Scratch:
     def __reduce__(self) -> tuple[Any, ...]:
         return Scratch, (self._token if get_spawning_popen() else None,)
 
+    def path(self, name: str) -> Path:
+        """The path of a file in the directory, which may not exist yet."""
+        return _process_directory() / self._token / name
+
     @contextlib.contextmanager
     def locked(self, name: str) -> Iterator[Path]:
         """The path of a file in the directory, for the caller alone while the context lasts."""
-        path = _process_directory() / self._token / name
+        path = self.path(name)
         with locked(path.with_suffix(".lock")):
             yield path
 

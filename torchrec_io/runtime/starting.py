@@ -1,0 +1,198 @@
+"""Beginning a pass: whose share it reads, where it starts, and the checks that go with it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from ..plan.plan import Turns
+from ..plan.position import LOOK, Position, Terms
+from ..plan.steps import Share
+from ..sources.base import digest
+from . import callers, working
+from .agreement import Agreement, can_compare
+from .iterator import Blocks, Progress, with_calls
+from .passes import Chain, Pass, Passes, clock
+from .pipeline import Pipeline
+from .ranks import find_rank
+from .watching import SPLIT_ADVICE
+
+Read = Callable[[Position, Share, Turns], Blocks]
+
+
+def share_of(pipeline: Pipeline) -> Share:
+    """A pass that a map or a `__getitem__` makes for its own use is not split among ranks."""
+    is_private = pipeline.workers is not True and callers.single_call() is not None
+    return Share(*(pipeline.rank or ((0, 1) if is_private else own_rank())), pipeline.tail)
+
+
+def own_rank() -> tuple[int, int]:
+    return find_rank(working.launch.rank if working.launch and get_worker_info() else None)
+
+
+def chain_of(pipeline: Pipeline, passes: Passes) -> Chain:
+    chain, info = pipeline.chain(share_of(pipeline)), get_worker_info()
+    if info and (visit := working.visit()):
+        return chain._replace(shift=lambda start: visit.shift(passes, start, pipeline.location, pipeline.is_unseeded))
+    if info and pipeline.is_unseeded:  # The parent hears nothing of this pass, but torch's seed is new in each epoch.
+        return chain._replace(
+            shift=lambda start: replace(start, twin=(info.seed - info.id * bool(pipeline.workers)) >> 16)
+        )
+    return chain
+
+
+def length_of(pipeline: Pipeline, passes: Passes) -> int:
+    """The items of a whole pass on this rank: of the one under way, or else of the next."""
+    with pipeline.kept_generators():
+        start = Position()
+        if pipeline.plan.varies:
+            start = working.up_to_date(passes).under_way() or passes.upcoming(chain_of(pipeline, passes))
+        length = pipeline.plan.length(share_of(pipeline), start)
+    if length is None:
+        raise TypeError("a dataset that repeats without end has no len()")
+    return length
+
+
+class Start:
+    """Made with an iterator. The pass begins only at its first item, since Lightning sets the epoch after `iter`, and
+    since an error in `iter` would kill a persistent worker.
+
+    Args:
+        is_direct: a DataLoader reads this very iterator, with no wrapper in between.
+        is_loader: it is a `Loader`'s.
+    """
+
+    def __init__(self, pipeline: Pipeline, passes: Passes, is_direct: bool = False, is_loader: bool = False) -> None:
+        self._pipeline, self._passes, self._is_direct, self._is_loader = pipeline, passes, is_direct, is_loader
+        self._since, self.progress = next(clock), Progress()
+        self._dealer = None
+        if visit := working.visit():
+            self._dealer = callers.dealing_wrapper()
+            visit.refresh(passes)
+            if restored := passes.restored():  # Torchdata drops these workers unasked if the pass was over.
+                is_over = pipeline.plan.left(restored, share_of(pipeline)) == 0
+                visit.note(passes.token, restored.next_epoch() if is_over else restored.beginning(), restored=True)
+
+    def blocks(self, read: Read) -> Blocks:
+        pipeline, passes, progress = self._pipeline, working.up_to_date(self._passes), self.progress
+        callers.refuse_second_sharding(lambda: share_of(pipeline).world)
+        call = None if pipeline.workers else callers.single_call()
+        share, visit = share_of(pipeline), None if call else working.visit()
+        turns = self._turns(call is not None)
+        goes_on = self._is_loader and pipeline.settings.laps is None
+
+        def terms(start: Position) -> Terms:
+            progress.start = start
+            if get_worker_info():  # Workers take different numbers of items, and must still come to the same next pass.
+                return Terms(forgives=True, size=turns.size)
+            return pipeline.terms(share, start, turns.size, goes_on)
+
+        with pipeline.kept_generators():
+            chain = chain_of(pipeline, passes)
+        is_own_peek = callers.is_peek()
+        found = passes.begin(chain, progress, terms, self._since, is_own_peek or bool(visit and visit.is_peek))
+        progress.on_close.append(passes.catch_up)
+        blocks = read(found.start, share, turns)
+        is_shared = share.world > 1 and not found.is_peek and (pipeline.peers or not pipeline.rank)
+        if call:
+            yield from self._within(call, blocks)
+        elif visit and not is_own_peek:
+            yield from self._noted(visit, found, chain, share, turns, bool(is_shared and visit.compares), blocks)
+        elif is_shared and can_compare():
+            yield from self._compared(found, blocks)
+        else:
+            yield from blocks
+
+    def _turns(self, is_private: bool) -> Turns:
+        info, pipeline = get_worker_info(), self._pipeline
+        size = 1 if self._is_loader or is_private else callers.loader_batch_size()
+        if not info or info.num_workers == 1 or is_private or pipeline.workers is False:
+            return Turns(size=size)
+        if self._is_loader:
+            raise RuntimeError(
+                f"a Loader is being read in a DataLoader worker. Read the dataset itself. {SPLIT_ADVICE}"
+            )
+        if pipeline.workers is None and not self._is_direct and (dealer := self._dealer or callers.dealing_wrapper()):
+            raise RuntimeError(
+                f"{dealer} seems to deal data out to workers, and a dataset splits itself among them too, so only "
+                f"1/{info.num_workers} of the records would be read. {SPLIT_ADVICE}"
+            )
+        return Turns(info.id, info.num_workers, size)
+
+    def _within(self, call: Any, blocks: Blocks) -> Blocks:
+        """A pass that was taken for one call's own must end in it, or all workers and ranks would train on the same."""
+        info, pipeline = get_worker_info(), self._pipeline
+
+        def check(item: int) -> int:
+            if not callers.is_running(call) and (
+                (info and info.num_workers > 1) or (pipeline.rank or own_rank())[1] > 1
+            ):
+                raise RuntimeError(
+                    "an iterator that began in a map, a __getitem__ or a worker_init_fn is still being read after it, "
+                    f"so every worker and rank would get the same records. {SPLIT_ADVICE}"
+                )
+            return 2 * item
+
+        return with_calls(blocks, check) if pipeline.workers is None else blocks
+
+    def _compared(self, found: Pass, blocks: Blocks) -> Blocks:
+        agreement, terms = Agreement(self._pipeline.about(found.start), self._pipeline.peers), found.terms
+        self.progress.on_close.append(agreement.leave)
+
+        def check(step: int) -> int | None:
+            if terms.is_met(step):
+                agreement.finish()
+                return None
+            agreement.advance(terms.items(step))
+            later = sys.maxsize if agreement.is_settled else step + LOOK * terms.size
+            return later if terms.need is None else max(min(later, terms.need - terms.size + 1), step + 1)
+
+        yield from with_calls(blocks, check)
+        agreement.finish()
+
+    def _noted(
+        self,
+        visit: working.Visit,
+        found: Pass,
+        chain: Chain,
+        share: Share,
+        turns: Turns,
+        compares: bool,
+        blocks: Blocks,
+    ) -> Blocks:
+        """Tell the parent of the pass, and again just before this worker's last item of it."""
+        pipeline, start, fetch = self._pipeline, found.start, callers.worker_fetch()
+        terms, is_guessed = pipeline.terms(share, start, turns.size), turns.workers > 1 and not self._is_direct
+        is_guessed &= pipeline.workers is None
+        is_known = visit.is_known(self._passes)
+        name = self._passes.token if is_known else digest(pipeline.location, pipeline.settings, len(pipeline.source))
+        facts = {
+            "terms": terms,
+            "family": chain.family,
+            "direct": self._is_direct,
+            "split": turns.workers > 1,
+            "guessed": pipeline.title if is_guessed else None,
+            "about": pipeline.about(start) if compares else None,
+            "peers": pipeline.peers,
+        }
+        visit.note(name, start, made=False, **facts)
+        last = turns.among(start.taken + (terms.need or 0)) - turns.among(start.taken)
+
+        def note(item: int) -> int | None:
+            if item == last:
+                visit.note(name, start, made=True, **facts)
+            return last if item < last else None
+
+        yield from with_calls(blocks, note)
+        if not last:
+            visit.note(name, start, made=True, **facts)
+        if is_guessed and self.progress.count and fetch is callers.worker_fetch():
+            if collector := callers.collecting_wrapper():
+                raise RuntimeError(
+                    f"{collector} reads {pipeline.title} to its end before it passes anything on, and in this worker "
+                    f"would get only 1/{turns.workers} of the records. {SPLIT_ADVICE}"
+                )
