@@ -16,6 +16,7 @@ _WORTH_A_THREAD, _WORTH_A_HINT = 1 << 20, 256 << 10
 _UNDER_WAY = 3
 _VECTORS = 1024
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 
 def _hint(name: str, *kinds: Any) -> Any:
@@ -29,6 +30,11 @@ _allocate = _hint("fallocate", ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctype
 _sync_file_range = _hint("sync_file_range", ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
 
 
+def give_back(descriptor: int, size: int) -> None:
+    """Free the disk space of a file's first bytes, where the file system can."""
+    _allocate(descriptor, _PUNCH_HOLE, 0, size)
+
+
 class Extent(NamedTuple):
     """Bytes for one of the files, in pieces that nothing changes any more."""
 
@@ -38,10 +44,13 @@ class Extent(NamedTuple):
 
 
 class Spool:
-    """A failed write raises from a later call, as an `OSError` with the file's path. No thread is kept waiting."""
+    """A failed write raises from a later call, as an `OSError` with the file's path. No thread is kept waiting.
 
-    def __init__(self, files: PendingFiles) -> None:
-        self._files = files
+    Files that are not `lasting` need never reach the disk.
+    """
+
+    def __init__(self, files: PendingFiles, lasting: bool = True) -> None:
+        self._files, self._lasting = files, lasting
         self._jobs: collections.deque[Future[None]] = collections.deque()
 
     def submit(self, extents: Sequence[Extent]) -> None:
@@ -74,7 +83,7 @@ class Spool:
                         _allocate(out.fileno(), 0, start, size)
                     for first in range(0, len(pieces), _VECTORS):
                         stop = _write_all(out.fileno(), stop, pieces[first : first + _VECTORS])
-                    if size >= _WORTH_A_HINT:  # Leaves the commit little to wait for.
+                    if size >= _WORTH_A_HINT and self._lasting:  # Leaves the commit little to wait for.
                         _sync_file_range(out.fileno(), start, size, _START_WRITING)
             except OSError as error:
                 raise OSError(error.errno, error.strerror, self._files.paths[file]) from None
