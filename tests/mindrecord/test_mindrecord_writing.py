@@ -32,7 +32,7 @@ def test_a_row_a_call_fills_shards_evenly(tmp_path):
             writer.write_raw_data([row], parallel_writer=True)
             writer.write_raw_data([])
     assert [FileReader([path]).len() for path in writer.paths] == [3, 3, 2, 2]
-    assert sorted(read(writer.paths[0]), key=lambda row: row["n"]) == plain(rows(10))
+    assert read(writer.paths[0]) == plain(rows(10))
 
 
 @pytest.mark.parametrize(
@@ -189,12 +189,13 @@ def test_the_header_grows(tmp_path):
     assert header(paths[0]).header_size > 1 << 14 and read(paths[0]) == plain(data)
 
 
-def test_a_shard_with_too_many_pages_can_still_be_committed(tmp_path, monkeypatch):
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_shard_with_too_many_pages_can_still_be_committed(shards, tmp_path, monkeypatch):
     monkeypatch.setattr(output, "MAX_HEADER", 1 << 14)
-    with small_writer(tmp_path / "x") as writer, pytest.raises(RecordError, match="as many pages"):
+    with small_writer(tmp_path / "x", shards) as writer, pytest.raises(RecordError, match="as many pages"):
         for row in rows(99):
             writer.write_raw_data([row | {"data": bytes(20000)}])
-    assert 10 < len(read(tmp_path / "x")) == writer.num_records
+    assert 10 < len(read(writer.paths[0])) == writer.num_records
 
 
 def test_pages_grow_unless_their_size_was_set(tmp_path):
@@ -214,7 +215,8 @@ def test_appending_through_any_shard(tmp_path, monkeypatch):
         writer.write_raw_data(rows(5, 5 * turn))
         assert len(read("x0")) == 5 * turn
         writer.commit()
-    assert sorted(read("x0"), key=lambda row: row["n"]) == plain(rows(30))
+    assert read("x0") == plain(rows(30))
+    assert [FileReader([path]).len() for path in paths] == [8, 8, 7, 7]
     assert len(header("x0").groups) == 1 and len(os.listdir()) == 8 and os.stat("x0").st_mode & 0o777 == 0o600
     assert len(list(FileReader("x0").find("n", 29))) == 1
 
@@ -238,5 +240,5 @@ def test_appending_to_reference_sets(name, shared, tmp_path):
     old = list(FileReader(path).get_next())
     with FileWriter.open_for_append(path) as writer:
         writer.write_raw_data(old)
-    assert sorted(map(str, read(path))) == sorted(map(str, plain(old * 2)))
+    assert read(path) == plain(old * 2)
     assert MindRecordDataset(tmp_path).num_records == 2 * len(old)

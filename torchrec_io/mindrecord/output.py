@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -10,33 +11,21 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import Place, RecordError
-from ..storage.atomic import PendingFiles
 from ..storage.datafile import DataFile
+from ..storage.replacing import PendingSet
+from ..storage.runs import Runs
 from ..storage.spool import Extent, Spool
 from .database import write_database
 from .encode import Row
-from .header import MAX_HEADER, MAX_PAGE, PREFIX, Group, Header, read_header
+from .header import MAX_HEADER, MAX_PAGE, PREFIX, Group, Header
+from .names import older_files
 from .shards import Shard
 from .swap import swap
+from .waiting import WaitingRows, stored_rows
 
 _BUFFER_BYTES = 4 << 20
 _LARGE_PART = 16 << 10  # From this size, `bytes` are written from where they are.
 _HEADER_BYTES_PER_GROUP = 450  # At most, for its blob page and a raw page of its own.
-_FORBIDDEN = "\\:*?\"<>|`&';"
-_MAX_SHARDS = 1000
-
-
-def shard_paths(file_name: str | os.PathLike[str], count: int) -> list[str]:
-    path = os.path.expanduser(os.fspath(file_name))
-    if "://" in path:
-        raise ValueError("records are written to local files; copy them to the store afterwards")
-    name = os.path.basename(path)
-    if not name or name != name.strip(" ") or set(name) & set(_FORBIDDEN):
-        raise ValueError(f"MindSpore cannot open {name!r}: it needs a name without {_FORBIDDEN} or a space at an end")
-    if count > _MAX_SHARDS:
-        raise ValueError(f"a set has at most {_MAX_SHARDS} shards, not {count}")
-    path = os.path.abspath(path)
-    return [path] if count == 1 else [f"{path}{shard:0{len(str(count - 1))}d}" for shard in range(count)]
 
 
 class _ShardOutput:
@@ -137,11 +126,13 @@ class SetOutput:
 
     def __init__(self, paths: Sequence[str], overwrite: bool) -> None:
         self.paths = list(paths)
-        self.files = PendingFiles([*paths, *(f"{path}.db" for path in paths)], overwrite)
+        self._earlier: Sequence[Shard] = ()
+        self.files = PendingSet([*paths, *(f"{path}.db" for path in paths)], overwrite, self._older)
         self.failed = False
         self._overwrite, self._buffered, self._spool = overwrite, 0, Spool(self.files)
         self._shards: list[_ShardOutput] = []
-        self._earlier: Sequence[Shard] = ()
+        self._uncopied: Sequence[Shard] = ()
+        self._waiting: WaitingRows | None = None
 
     @property
     def is_started(self) -> bool:
@@ -151,15 +142,18 @@ class SetOutput:
         self._begin([replace(header, shard=shard) for shard in range(len(self.paths))])
 
     def start_from(self, shards: Sequence[Shard]) -> None:
-        """Go on from a copy of a set's pages, which leaves the set itself untouched until `commit`."""
-        self._earlier = shards
-        self._begin([shard.header for shard in shards])
-        for number, (file, header) in enumerate(shards):
+        """Go on from a copy of a set, which leaves the set itself untouched until `commit`."""
+        self._earlier = self._uncopied = shards
+        self._begin([replace(shard.header, groups=()) for shard in shards])
+
+    def _copy_pages(self) -> None:
+        for number, (file, header) in enumerate(self._uncopied):
             with self._writing(number), file.open() as source, open(self.files.parts[number], "r+b") as out:
                 for page, used in header.used().items():
                     source.seek(out.seek(header.start_of(page)))
                     for start in range(0, used, _BUFFER_BYTES):
                         out.write(source.read(min(_BUFFER_BYTES, used - start)))
+        self._begin([shard.header for shard in self._uncopied])
 
     def _begin(self, headers: list[Header]) -> None:
         self._shards = [_ShardOutput(part, header) for part, header in zip(self.files.parts, headers)]
@@ -167,24 +161,56 @@ class SetOutput:
         bare = len(replace(headers[-1], groups=()).to_bytes()) + 64 * len(headers[0].schema)
         self._most_groups = (MAX_HEADER - bare) // _HEADER_BYTES_PER_GROUP
 
-    def make_room(self, shard: int, rows: Sequence[Row], largest: int) -> None:
-        """Before rows are added: widen the pages for a record of `largest` bytes, and see that the header has room."""
+    def add(self, shard: int | None, rows: Sequence[Row], largest: int) -> None:
+        """Add rows, whose largest record has `largest` bytes, to the end of one shard or, for None, of the set."""
+        if shard is not None or len(self.paths) == 1:
+            self._settle()
+            self._put(shard or 0, rows, largest)
+        elif rows:
+            # Unless rows differ widely in size, a header that would overflow is found while a commit can still succeed.
+            self._check_room(0, rows, largest, self._waiting, len(self.paths))
+            with self._writing(0):
+                self._waiting = self._waiting or WaitingRows(self.paths[0])
+                self._waiting.add(rows, largest)
+
+    def _settle(self) -> None:
+        """Share out the rows that wait. Those of an earlier set come first, so they are shared out again."""
+        if not (self._waiting or self._uncopied):
+            return
+        with self._writing(0):
+            self._check_unchanged()
+            if waiting := self._waiting:
+                total = sum(shard.header.rows for shard in self._uncopied) + waiting.backlog.records
+                runs = Runs(total, len(self.paths))
+                for rows in itertools.chain(stored_rows(self._uncopied), waiting.take()):
+                    for shard, own in runs.cut(len(rows)):
+                        self._put(shard, rows[own], waiting.largest)
+            else:
+                self._copy_pages()
+        self._waiting, self._uncopied = None, ()
+
+    def _put(self, shard: int, rows: Sequence[Row], largest: int) -> None:
         if largest > self.page_size:
             self._resize(self._header_size, min(1 << (largest - 1).bit_length(), MAX_PAGE))
-        room = self._most_groups - self._shards[shard].group_count
-        if len(rows) > room:  # Two groups in a row hold more than a page, unless a raw page ends between them.
-            size = sum(2 * PREFIX + len(row.raw) + row.blob_size for row in rows)
-            if 2 * size // self.page_size + 2 > room:
-                cause = "the shard has as many pages as a header can list; commit, and use larger pages or more shards"
-                raise RecordError(cause, Place(self.paths[shard]))
-
-    def add(self, shard: int, rows: Sequence[Row]) -> None:
+        self._check_room(shard, rows, largest)
         add = self._shards[shard].add
         with self._writing(shard):
             for row in rows:
                 self._buffered += add(row)
                 if self._buffered > _BUFFER_BYTES:
                     self._flush()
+
+    def _check_room(
+        self, shard: int, rows: Sequence[Row], largest: int, waiting: WaitingRows | None = None, shares: int = 1
+    ) -> None:
+        """See that the header can list the pages for a share of these rows and of those that wait."""
+        room = shares * (self._most_groups - self._shards[shard].group_count)
+        count, size = (waiting.backlog.records, waiting.backlog.size) if waiting else (0, 0)
+        if count + len(rows) > room:  # Two groups in a row hold more than a page, unless a raw page ends between them.
+            size += sum(2 * PREFIX + len(row.raw) + row.blob_size for row in rows)
+            if 2 * size // max(self.page_size, largest) + 4 * shares - 2 > room:
+                cause = "the shard has as many pages as a header can list; commit, and use larger pages or more shards"
+                raise RecordError(cause, Place(self.paths[shard]))
 
     def _flush(self) -> None:
         self._spool.submit([extent for shard in self._shards for extent in shard.take_buffered()])
@@ -208,6 +234,7 @@ class SetOutput:
         def header_of(shard: _ShardOutput) -> Header:
             return replace(shard.header, **settled)
 
+        self._settle()
         self._drain()
         needed = max(len(header_of(shard).to_bytes()) for shard in self._shards)
         if needed > self._header_size:
@@ -220,8 +247,9 @@ class SetOutput:
         self._publish()
 
     def _publish(self) -> None:
-        folder, files = os.path.dirname(self.paths[0]), self.files
-        if not (self._overwrite and any(map(os.path.lexists, files.paths))):
+        files = self.files
+        if not (self._overwrite and (older := files.older())):
+            self._check_unchanged()
             return files.publish()
         for number, (part, path) in enumerate(zip(files.parts, files.paths)):
             with self._writing(number), open(part, "r+b") as written:
@@ -229,26 +257,29 @@ class SetOutput:
                 if self._earlier and os.path.exists(path):
                     shutil.copymode(path, part)
         try:
-            for file, _ in self._earlier:
-                if DataFile.at(file.path) != file:
-                    raise RecordError("another writer has changed the set, so nothing was appended", Place(file.path))
-            stale = {name + suffix: None for name in sorted(self._earlier_shards()) for suffix in ("", ".db")}
-            swap(folder, {**stale, **dict(zip(map(os.path.basename, files.paths), files.parts))})
+            self._check_unchanged()
+            new = dict(zip(map(os.path.basename, files.paths), files.parts))
+            swap(files.folder, {**dict.fromkeys(sorted(older)), **new})
         finally:
             files.discard()
+        files.clear_away(older)
 
-    def _earlier_shards(self) -> set[str]:
-        """The files of the set that is being replaced, which may have had more shards."""
-        with contextlib.suppress(OSError, RecordError):
-            first = DataFile.at(self.paths[0])
-            names = read_header(first).addresses
-            if first.name in names:
-                return {name for name in names if read_header(first.sibling(name)).addresses == names}
-        return set()
+    def _older(self, listed: set[str]) -> set[str]:
+        """An append replaces its own files and no other set."""
+        if self._earlier:
+            return listed.intersection(map(os.path.basename, self.files.paths))
+        return older_files(self.paths, listed)
+
+    def _check_unchanged(self) -> None:
+        for file, _ in self._earlier:
+            if DataFile.at(file.path) != file:
+                raise RecordError("another writer has changed the set, so nothing was appended", Place(file.path))
 
     def discard(self) -> None:
         self.failed = True
         self.files.discard()
+        if self._waiting:
+            self._waiting.backlog.discard()
 
     @contextlib.contextmanager
     def _writing(self, number: int) -> Iterator[None]:
