@@ -7,6 +7,7 @@ import torch
 import torchrec_io as rio
 from torchrec_io import Feature, MindRecordDataset, SchemaError, TFRecordDataset, TFRecordWriter, convert
 from torchrec_io.mindrecord import FileReader
+from torchrec_io.storage.backlog import Backlog
 
 FORMATS = [(convert.to_tfrecord, TFRecordDataset), (convert.to_mindrecord, MindRecordDataset)]
 DTYPES = [
@@ -121,7 +122,8 @@ def test_results_of_maps(write, dataset, tmp_path):
 
     made = write(awkward(tmp_path).map(change), tmp_path / "out")
     expected = [change({"n": n}) for n in range(23)]
-    expected = [row | {"third": np.float64(row["third"]), "grid": row["grid"].numpy()} for row in expected]
+    stored = np.float32 if write is convert.to_tfrecord else np.float64
+    expected = [row | {"third": stored(row["third"]), "grid": row["grid"].numpy()} for row in expected]
     assert_same(list(dataset(made.paths, made.features)), expected)
 
 
@@ -132,6 +134,78 @@ def test_a_map_that_changes_its_results_raises(write, _, later, tmp_path):
     with pytest.raises(SchemaError):
         write(data, tmp_path / "out" / "x")
     assert not os.listdir(tmp_path / "out")
+
+
+def numbers(folder, count=10):
+    with TFRecordWriter(folder / "numbers") as writer:
+        writer.write_batch([{"n": n, "ids": [1, 2]} for n in range(count)])
+    return TFRecordDataset(writer.paths)
+
+
+def loosely_typed(row):
+    n = int(row["n"])
+    return {
+        "float": n / 3,
+        "floats": (n / 3, 0.5),
+        "whole_first": [1, n / 3],
+        "late_floats": [0.1] * n,
+        "late_ints": list(range(n // 9)),
+        "late_words": ["é"] * (n % 2),
+        "late_steps": [[n, 1]] * (n % 3),
+        "late_inside": [[], [0.5] * n],
+        "never": [],
+    }
+
+
+def test_a_maps_results_are_stored_as_the_writer_stores_them(tmp_path):
+    data = numbers(tmp_path).map(lambda row: loosely_typed(row) | {"late": row["n"] / 2 if row["n"] % 2 else None})
+    with TFRecordWriter(tmp_path / "direct") as writer:
+        writer.write_batch(data)
+    made = convert.to_tfrecord(data, tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "direct").read_bytes()
+    assert made.features["late"] == Feature("float64", encoding="tensor", optional=True)
+    assert [row["late_present"] for row in TFRecordDataset(made.paths, made.features)] == [False, True] * 5
+
+
+@pytest.mark.parametrize(("write", "dataset"), FORMATS)
+def test_an_empty_first_list_has_the_type_of_later_ones(write, dataset, tmp_path):
+    made = write(numbers(tmp_path).map(loosely_typed), tmp_path / "out")
+    floats = "float32" if write is convert.to_tfrecord else "float64"
+    dtypes = [*[floats] * 4, "int64", "str", "int64", floats, "bytes"]
+    assert [feature.dtype for feature in made.features.values()] == dtypes
+    for n, row in enumerate(dataset(made.paths, made.features)):
+        for name, expected in loosely_typed({"n": n}).items():
+            if name == "late_inside":
+                assert [step.tolist() for step in row[name]] == expected
+            else:
+                np.testing.assert_array_equal(row[name], np.array(expected, made.features[name].numpy_dtype))
+
+
+@pytest.mark.parametrize(("write", "_"), FORMATS)
+@pytest.mark.parametrize(
+    ("chain", "message"),
+    [
+        (lambda ds: ds.pack("ids", 4), r"pack\(\)"),
+        (lambda ds: rio.mix([ds, ds], [9, 1]).rename({"n": "m"}), r"mix\(\)"),
+        (lambda ds: ds.batch(2).map(dict), "Map the records before batch"),
+        (lambda ds: ds.shard(1, 4), r"ds.slice\(1, None, 4\)"),
+        (lambda ds: ds.repeat(2), r"repeat\(\)"),
+        (lambda ds: ds.batch(2).repeat(), r"repeat\(\)"),
+        (lambda ds: ds.batch(4, drop_last=True), r"ds.slice\(0, -2\)"),
+    ],
+)
+def test_a_stage_that_would_give_other_records_raises(write, _, chain, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        write(chain(numbers(tmp_path)), tmp_path / "out")
+    assert os.listdir(tmp_path) == ["numbers"]
+
+
+@pytest.mark.parametrize(("write", "dataset"), FORMATS)
+def test_stages_that_keep_the_records_are_passed_over_and_nothing_waits(write, dataset, tmp_path, monkeypatch):
+    monkeypatch.delattr(Backlog, "__init__")
+    data = numbers(tmp_path).shard(0, 1).shuffle().repeat(1).batch(5, drop_last=True)
+    paths = write(data, tmp_path / "out", 3).paths
+    assert [[row["n"] for row in dataset([path])] for path in paths] == [[0, 1, 2, 3], [4, 5, 6], [7, 8, 9]]
 
 
 def test_forbidden_names_point_to_rename(tmp_path):

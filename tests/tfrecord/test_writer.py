@@ -199,7 +199,7 @@ def test_many_blocks_keep_their_order(tmp_path, compression):
         writer.write_batch(records[:71])
         for record in records[71:]:
             writer.write(record)
-    assert list(rio.TFRecordDataset(writer.paths)) == records[::2] + records[1::2]
+    assert list(rio.TFRecordDataset(writer.paths)) == records
 
 
 TENSORFLOW = """

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..columns import WHOLE, Column, Columns, offsets_of
+from ..columns import Column, Columns
 from ..errors import SchemaError
-from ..features import Feature, feature_like
+from ..features import Feature
 from ..mindrecord import storing
 from ..mindrecord.database import indexable
 from ..mindrecord.schema import NAME, schema_as_json
 from ..mindrecord.writer import FileWriter
 from ..sources.base import Derived, Source
+from ..storage.runs import Runs
 from ..tfrecord.reduce import is_listed
 from ..tfrecord.source import TFRecordSource
 from ..tfrecord.writer import TFRecordWriter
-from ..values import as_array, is_tensor
+from .inputs import source_of
+from .results import features_of, first_values, read, values_of
 
 _INDEXED_FIELDS = 8
 _PAYLOADS = {"record": Feature("bytes")}
@@ -39,22 +42,24 @@ def to_tfrecord(
 
     Records that come unchanged from TFRecord files are copied byte for byte.
     """
-    source = _source_of(data)
-    with TFRecordWriter(path, shards, compression, overwrite=overwrite) as writer:
-        firsts, (payloads, subsets) = _shard_firsts(len(source), shards), _payloads_of(source)
+    source = source_of(data, "to_tfrecord")
+    with TFRecordWriter(path, shards, compression, overwrite=overwrite, expected_records=len(source)) as writer:
+        payloads, subsets = _payloads_of(source)
         raw = not payloads and source.features == _PAYLOADS
         features = dict(source.features)
         if not (payloads or raw):
-            features = {name: _in_example(source, name, feature) for name, feature in _features_of(source).items()}
-        for turns in source.blocks("Converting"):
-            ids = firsts[turns % shards] + turns // shards  # The writer deals records out in turn.
+            features = {name: _in_example(source, name, one) for name, one in features_of(source, "float32").items()}
+        for ids in source.blocks("Converting"):
             if payloads or raw:
                 for subset in subsets:
                     ids = subset.parent_ids(ids)
                 writer.write_batch((payloads or source).read(ids)["record"].rows())
             else:
-                columns = _read(source, ids, features)
+                columns = read(source, ids, features)
                 writer.write_batch({name: _for_example(column, features[name]) for name, column in columns.items()})
+                for name, column in columns.items():
+                    if column.loose and any(value is None for value in column.values):
+                        features[name] = replace(features[name], optional=True)
     return Converted(writer.paths, writer.num_records, features)
 
 
@@ -63,8 +68,8 @@ def to_mindrecord(data: Any, path: str | os.PathLike[str], shards: int = 1, over
 
     Features that the format cannot declare get extra fields, from which `MindRecordDataset` restores them.
     """
-    source = _source_of(data)
-    features = _features_of(source)
+    source = source_of(data, "to_mindrecord")
+    features = features_of(source, "float64")
     _check_names(features)
     stored = storing.plan_all(features)
     schema = storing.schema_for(stored)
@@ -72,12 +77,11 @@ def to_mindrecord(data: Any, path: str | os.PathLike[str], shards: int = 1, over
     with FileWriter(path, shards, overwrite) as writer:
         writer.add_schema(schema_as_json(schema), storing.to_desc(stored))
         writer.add_index(indexable(integers, schema)[:_INDEXED_FIELDS])
-        firsts = _shard_firsts(len(source), shards)
+        runs = Runs(len(source), shards)
         for ids in source.blocks("Converting"):
-            rows = _as_rows(source, ids, _read(source, ids, features), stored)
-            edges = (firsts - ids[0]).clip(0, len(ids))
-            for shard in np.flatnonzero(np.diff(edges)).tolist():
-                writer.write_to_shard(shard, rows[edges[shard] : edges[shard + 1]])
+            rows = _as_rows(source, ids, read(source, ids, features), stored)
+            for shard, own in runs.cut(len(rows)):
+                writer.write_to_shard(shard, rows[own])
     return Converted(writer.paths, writer.num_records, {name: kept.feature for name, kept in stored.items()})
 
 
@@ -85,51 +89,6 @@ def converter_for(format: str) -> Any:
     if format not in ("tfrecord", "mindrecord"):
         raise ValueError(f"format must be 'tfrecord' or 'mindrecord', not {format!r}")
     return to_tfrecord if format == "tfrecord" else to_mindrecord
-
-
-def _source_of(data: Any) -> Source:
-    source = getattr(data, "source", data)
-    if not isinstance(source, Source):
-        raise TypeError(f"data must be one of torchrec_io's datasets, not a {type(data).__name__}")
-    return source
-
-
-def _shard_firsts(count: int, shards: int) -> np.ndarray:
-    return offsets_of(count // shards + (np.arange(shards) < count % shards))
-
-
-def _features_of(source: Source) -> dict[str, Feature]:
-    """The schema. That of a map's results is taken from the first."""
-    features = dict(source.features)
-    if source.has_maps and len(source):
-        for name, column in _read(source, np.zeros(1, np.int64), features).items():
-            if column.loose:
-                value = _exact(column.values[0])
-                feature = feature_like(value)
-                is_array = isinstance(value, np.ndarray) and value.ndim > 1
-                features[name] = Feature(feature.dtype, f"{name}_shape") if is_array else feature
-    return features
-
-
-def _read(source: Source, ids: np.ndarray, features: dict[str, Feature]) -> Columns:
-    columns = source.read(ids)
-    if WHOLE in columns or columns.keys() != features.keys():
-        cause = "this record or one near it is not a dict with the keys that the first has"
-        raise SchemaError(cause, source.place(int(ids[0])))
-    return columns
-
-
-def _exact(value: Any) -> Any:
-    """A map's result with tensors as arrays, and Python floats as float64 so that no writer rounds them."""
-    if isinstance(value, list | tuple):
-        return [_exact(item) for item in value]
-    if is_tensor(value):
-        return as_array(value)
-    return np.float64(value) if type(value) is float else value
-
-
-def _values(column: Column) -> list[Any]:
-    return [_exact(value) for value in column.values] if column.loose else column.rows()
 
 
 # TFRecord
@@ -153,7 +112,7 @@ def _is_tfrecord(source: Source) -> bool:
 def _for_example(column: Column, feature: Feature) -> Any:
     if column.present is None and not column.offsets and column.values.dtype != object:
         return column.values
-    values = _values(column)
+    values = values_of(column)
     if not (column.loose or feature.encoding or feature.is_text or isinstance(feature.shape, str)):
         if len(feature.shape) > 1:
             values = [[np.ravel(step) for step in steps] for steps in values]
@@ -166,7 +125,8 @@ def _in_example(source: Source, name: str, feature: Feature) -> Feature:
     """How a feature is stored: as a plain list where one holds it exactly, and as a feature list if it was one."""
     shape = feature.shape
     if isinstance(shape, str) and len(source):  # A TensorProto holds its own shape.
-        shape = (None,) * np.ndim(_values(source.read(np.zeros(1, np.int64), [name])[name])[0])
+        column = source.read(np.zeros(1, np.int64), [name])[name]
+        shape = (None,) * np.ndim(first_values(source)[name] if column.loose else column.rows()[0])
     is_steps = len(shape) == 2 and shape[0] is None and shape[1] and not feature.encoding and _is_tfrecord(source)
     is_plain = (
         feature.is_text or feature.is_ragged or (is_listed(feature.numpy_dtype) and (len(shape) <= 1 or is_steps))
@@ -196,7 +156,7 @@ def _as_rows(source: Source, ids: np.ndarray, columns: Columns, stored: dict[str
             fields[name] = column.values.tolist() if kept.feature.shape == () else column.rows()
         else:
             rows: list[dict[str, Any]] = []
-            for record, value in zip(ids.tolist(), _values(column)):
+            for record, value in zip(ids.tolist(), values_of(column)):
                 try:
                     rows.append(kept.split(name, value))
                 except (TypeError, ValueError) as error:

@@ -130,8 +130,19 @@ def open_writer(path: str | os.PathLike[str], compression: str | None, overwrite
     if compression and str(compression).lower() != "gzip":
         raise ValueError(f"compression must be None or 'gzip', which is all that OpenNMT-tf reads, not {compression!r}")
     name = os.fspath(path)
-    name += ".gz" * bool(compression and not name.endswith(".gz"))
-    return TFRecordWriter(name, compression="gzip" if name.endswith(".gz") else None, overwrite=overwrite)
+    if name.endswith(".gz"):
+        return TFRecordWriter(name, compression="gzip", overwrite=overwrite)
+    return _PlainOrGzip(
+        name + ".gz" * bool(compression), compression="gzip" if compression else None, overwrite=overwrite
+    )
+
+
+class _PlainOrGzip(TFRecordWriter):
+    """Where `compression` chose the name's ending, an earlier run may have chosen the other."""
+
+    def _names(self) -> list[str]:
+        plain = self.path.removesuffix(".gz")
+        return [plain, f"{plain}.gz"]
 
 
 def as_matrix(vector: Any, depth: int = 0) -> np.ndarray:
