@@ -66,6 +66,11 @@ def write_payloads(path, payloads):
     return path
 
 
+def real_files(folder):
+    """What to open for a case of real data. One is a single shard of 512, which has to be named."""
+    return next(folder.glob("*-of-00512"), folder)
+
+
 def length_of(i):
     return 1 + i * 7919 % 23
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from .blobs import Blobs, UndecodableError
 from .columns import Column, first_uneven, objects, offsets_of, outer_row, owner, ranges
-from .encodings import DECODERS
+from .encodings import DECODERS, Decoded
 from .errors import RowError
 from .features import Feature, cast
+
+_AS_LIST = "a shape that starts with (None, None) reads a list of steps of any size"
 
 
 def conform(column: Column, feature: Feature, name: str, shapes: Column | None = None) -> Column:
@@ -32,15 +34,23 @@ def _conform(column: Column, feature: Feature, shapes: Column | None) -> Column:
     values, bounds = column.values, column.offsets[0]
     for level in column.offsets[1:]:
         bounds = level[bounds]
-    stored = bounds
+    stored, levels = bounds, column.offsets
     dims: Any = None
     if feature.encoding:
-        values, bounds, dims = _decode(values, bounds, feature)
-    elif len(column.offsets) > 1:
-        _check_steps(column, feature)
+        decoded = _decode(values, bounds, feature)
+        values, bounds = decoded.values, decoded.offsets[bounds]
+        if decoded.shapes is not None:
+            dims, levels = _row_shapes(decoded.shapes, stored, feature), (bounds,)
+        elif len(levels) == 1 or len(levels) < feature.depth:  # Each bytes value is a step.
+            levels = (*levels, decoded.offsets)
+        else:
+            levels = (*levels[:-1], decoded.offsets[levels[-1]])
+    if len(levels) > 1 and len(feature.shape) > 1 and not (feature.is_ragged or isinstance(feature.shape, str)):
+        check = _step_shapes if None in feature.shape[1:] else _check_steps
+        dims = check(levels, feature, is_listed=len(column.offsets) > 1)
     values = _typed(values, bounds, feature)
     if feature.is_ragged:
-        return _ragged(values, column.offsets, feature)
+        return _ragged(values, levels, feature)
 
     present = None
     if feature.optional or feature.default is not None:
@@ -55,18 +65,15 @@ def _conform(column: Column, feature: Feature, shapes: Column | None) -> Column:
     return result
 
 
-def _decode(values: Any, bounds: np.ndarray, feature: Feature) -> tuple[np.ndarray, np.ndarray, Any]:
-    """The numbers in each row's bytes values, their bounds, and each row's shape if the encoding stores one."""
+def _decode(values: Any, bounds: np.ndarray, feature: Feature) -> Decoded:
     if not isinstance(values, Blobs):
         if len(values):
             raise RowError(owner(bounds, 0), f"holds {values.dtype}, but encoding {feature.encoding!r} needs bytes")
         values = Blobs.of([])
     try:
-        decoded = DECODERS[str(feature.encoding)](values, feature)
+        return DECODERS[str(feature.encoding)](values, feature)
     except RowError as error:
         raise RowError(owner(bounds, error.row), error.cause, kind=error.kind) from None
-    dims = None if decoded.shapes is None else _row_shapes(decoded.shapes, bounds, feature)
-    return decoded.values, decoded.offsets[bounds], dims
 
 
 def _row_shapes(shapes: np.ndarray, bounds: np.ndarray, feature: Feature) -> Any:
@@ -90,14 +97,46 @@ def _row_shapes(shapes: np.ndarray, bounds: np.ndarray, feature: Feature) -> Any
     return [shape if count else None for shape, count in zip(dims.tolist(), counts)] if feature.is_irregular else None
 
 
-def _check_steps(column: Column, feature: Feature) -> None:
-    """Reshaping steps of the wrong width would move values from one step to the next."""
-    if isinstance(feature.shape, str) or len(feature.shape) < 2 or None in feature.shape[1:]:
-        return
+def _check_steps(levels: tuple[np.ndarray, ...], feature: Feature, is_listed: bool) -> None:
+    """Reshaping steps of the wrong width would move values from one step to the next.
+
+    A bytes value may hold several steps. Outside a feature list, equal ones may also be pieces of a step.
+    """
     wanted = math.prod(feature.shape[1:])
-    if (step := first_uneven(column.offsets[-1], wanted)) >= 0:
-        row, widths = outer_row(column.offsets[:-1], step), np.diff(column.offsets[-1])
-        raise RowError(row, f"has a step of {widths[step]} values, but shape {feature.shape} needs {wanted}")
+    if first_uneven(levels[-1], wanted) < 0 or (not is_listed and first_uneven(levels[0], 1) < 0):
+        return
+    widths = np.diff(levels[-1])
+    wrong = widths % wanted != 0 if feature.encoding and wanted else widths != wanted
+    if not is_listed:
+        wrong &= _is_uneven(levels[0], widths).repeat(np.diff(levels[0]))
+    if wrong.any():
+        cause = f"has a step of {widths[wrong.argmax()]} values, but shape {feature.shape} needs {wanted}"
+        raise RowError(outer_row(levels[:-1], wrong.argmax()), f"{cause}; {_AS_LIST}")
+
+
+def _step_shapes(levels: tuple[np.ndarray, ...], feature: Feature, is_listed: bool) -> list[Any] | None:
+    """The shape of each row that has steps, for a feature whose steps vary from row to row but not within one."""
+    first, *inner = feature.shape
+    if inner.count(None) > 1 or len(levels) > 2:
+        return None
+    rows, counts, widths = levels[0], np.diff(levels[0]), np.diff(levels[1])
+    stepped = counts > 0 if first is None else counts == first
+    if is_listed and (wrong := ~stepped & (counts > 1)).any():
+        raise RowError(wrong.argmax(), f"has {counts[wrong.argmax()]} steps, which do not fit shape {feature.shape}")
+    if not stepped.any():
+        return None
+    if (wrong := stepped & _is_uneven(rows, widths)).any():
+        raise RowError(wrong.argmax(), f"has steps of several sizes, which {feature.shape} cannot stack; {_AS_LIST}")
+    sizes = widths[rows[:-1].clip(max=len(widths) - 1)] // math.prod(filter(None, inner))
+    return [
+        [count, *(size if n is None else n for n in inner)] if has_steps else None
+        for count, size, has_steps in zip(counts.tolist(), sizes.tolist(), stepped.tolist())
+    ]
+
+
+def _is_uneven(rows: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Whether each row has steps of several widths."""
+    return np.diff(offsets_of(widths != widths[rows[:-1].repeat(np.diff(rows))])[rows]) > 0
 
 
 def _typed(values: Any, bounds: np.ndarray, feature: Feature) -> np.ndarray:
@@ -119,8 +158,7 @@ def _typed(values: Any, bounds: np.ndarray, feature: Feature) -> np.ndarray:
             raise RowError(owner(bounds, error.index), error.cause) from None
     result, changed = cast(values, feature.numpy_dtype)
     if changed >= 0:
-        cause = f"holds the {values.dtype} value {values[changed]}, which {feature.dtype} cannot hold"
-        raise RowError(owner(bounds, changed), cause)
+        raise RowError(owner(bounds, changed), feature.cannot_hold(values[changed]))
     return result
 
 
@@ -128,6 +166,12 @@ def _fill(values: np.ndarray, bounds: np.ndarray, present: np.ndarray, filler: n
     starts = np.where(present, bounds[:-1], len(values))
     picks, bounds = ranges(starts, np.where(present, np.diff(bounds), len(filler)))
     return np.concatenate([values, filler])[picks], bounds
+
+
+def shape_is_open(feature: Feature) -> str:
+    """The cause of an error for bytes that are one array, not steps."""
+    way = "fix the others, or give as `shape` the name of a feature that holds it"
+    return f"does not store its shape, so only one axis of {feature.shape} may vary; {way}"
 
 
 def _misfit(row: Any, count: int, shape: Any) -> RowError:
@@ -176,7 +220,7 @@ def _irregular(values: np.ndarray, bounds: np.ndarray, dims: Any, feature: Featu
         elif isinstance(feature.shape, str):
             shape = () if len(flat) == 1 else (0,)
         elif len(flat) and feature.shape.count(None) > 1:
-            raise RowError(row, f"does not store its shape, so only one axis of {feature.shape} may vary")
+            raise RowError(row, shape_is_open(feature))
         else:
             shape = tuple(len(flat) // max(feature.unit, 1) if n is None else n for n in feature.shape)
         if math.prod(shape) != len(flat) or not all(0 <= n < 1 << 31 for n in shape):

@@ -12,7 +12,7 @@ from . import tensor_proto
 from .blobs import Blobs
 from .columns import offsets_of
 from .errors import CorruptRecordError, RowError
-from .features import Feature
+from .features import Feature, cast
 
 MAX_INFLATED = 1 << 31
 MAX_TOGETHER = 8 << 30
@@ -60,7 +60,14 @@ def _tensor(blobs: Blobs, feature: Feature) -> Decoded:
         sizes = dims.prod(axis=1) * tensor_proto.item_size(feature.dtype)
         if (ranks == ranks[0]).all() and (sizes == contents.stops - contents.starts).all():
             return _raw(contents, feature)._replace(shapes=dims[:, : ranks[0]])
-    return from_arrays([tensor_proto.parse(blobs.view(i), i) for i in range(len(blobs))], feature)
+    arrays = [tensor_proto.parse(blobs.view(i), i) for i in range(len(blobs))]
+    dtypes = {array.dtype for array in arrays}
+    if len(dtypes) > 1 and not feature.is_text and all(dtype.kind in "biufc" for dtype in dtypes):
+        for i, array in enumerate(arrays):
+            arrays[i], changed = cast(array, feature.numpy_dtype)
+            if changed >= 0:
+                raise RowError(i, feature.cannot_hold(array.flat[changed]))
+    return from_arrays(arrays, feature)
 
 
 def _image(blobs: Blobs, feature: Feature) -> Decoded:

@@ -30,7 +30,7 @@ class Feature:
             (a TensorProto) or `"image"` (a file such as a JPEG or PNG). The shape of an image is `(height, width,
             channels)`, by default `(None, None, 3)`, with one more axis in front for a sequence of them.
         optional: records may lack the feature. They get `default` (else 0, NaN or empty), and a bool
-            `<name>_present` tells them apart.
+            `<name>_present` tells them apart. Inference gives optional signed integers the default -1.
         resize: stretch each image to the height and width in `shape`: True or `"bilinear"` (antialiased), or
             `"nearest"` for masks and depth.
         length: the feature that holds this one's length already, so that batches need no `<name>_length`.
@@ -83,6 +83,10 @@ class Feature:
         chosen = [(f.name, getattr(self, f.name)) for f in fields(self)[1:] if getattr(self, f.name) != f.default]
         return f"Feature({', '.join([repr(self.dtype), *(f'{name}={_code(value)}' for name, value in chosen)])})"
 
+    def cannot_hold(self, value: Any) -> str:
+        """The cause of an error for a NumPy value that a cast would change."""
+        return f"holds the {value.dtype} value {value}, which {self.dtype} cannot hold"
+
     @lazy
     def is_text(self) -> bool:
         """Whether values are `str` or `bytes`."""
@@ -95,7 +99,14 @@ class Feature:
     @lazy
     def is_ragged(self) -> bool:
         """Whether a record holds steps of unequal width, which it gives as a list."""
-        return not self.encoding and self.shape[:2] == (None, None)
+        if self.encoding and not (self.is_shaped_by_steps and None not in self.shape[self.depth :]):
+            return False
+        return self.shape[:2] == (None, None)
+
+    @lazy
+    def is_shaped_by_steps(self) -> bool:
+        """Whether a count of values leaves the shape open, so that each bytes value has to be one step."""
+        return self.encoding in ("raw", "zlib") and not isinstance(self.shape, str) and self.shape.count(None) > 1
 
     @lazy
     def is_irregular(self) -> bool:
@@ -214,6 +225,12 @@ def cast(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, int]:
     return result, int(changed.argmax()) if changed.any() else -1
 
 
+def inferred(feature: Feature) -> Feature:
+    """A feature that the user did not describe. A missing integer is -1 where it can be, since 0 is a class."""
+    is_label = feature.optional and feature.is_fixed and feature.numpy_dtype.kind == "i"
+    return replace(feature, default=-1) if is_label else feature
+
+
 def unify(a: Feature, b: Feature) -> Feature | None:
     """A feature that describes the decoded values of both, if there is one."""
     if a == b:
@@ -221,7 +238,7 @@ def unify(a: Feature, b: Feature) -> Feature | None:
     if a.dtype != b.dtype or isinstance(a.shape, str) or isinstance(b.shape, str):
         return None
     if a.shape == b.shape and a.is_ragged == b.is_ragged:
-        return replace(a, optional=a.optional or b.optional)
+        return replace(a, optional=True, default=b.default) if b.optional and not a.optional else a
     if a.shape[1:] == b.shape[1:] and None not in a.shape[1:]:
         return Feature(a.dtype, (None, *a.shape[1:]))
     return None

@@ -124,7 +124,10 @@ def _decode(file: memoryview, out: np.ndarray, shape: Any, method: str | None) -
             if _DAMAGE.search(str(error)):
                 raise
     if pixels is None:
-        pixels = _with_pillow(file, shape, method)
+        image = _open(file)
+        pixels = _with_pillow(image, file, shape, method)
+        if _gives_indices(image, shape):  # A blend of two classes would be a third.
+            method = method and "nearest"
     if pixels.itemsize > out.itemsize:
         raise _MisfitError("is a 16-bit image, which uint8 cannot hold")
     if pixels.shape == shape:
@@ -150,8 +153,12 @@ def _scaled_jpeg(file: memoryview, shape: Any, may_shrink: bool) -> np.ndarray |
     return simplejpeg.decode_jpeg(file, _COLOR_SPACES[shape[2]], **least)
 
 
-def _with_pillow(file: memoryview, shape: Any, method: str | None) -> np.ndarray:
-    image = _open(file)
+def _gives_indices(image: Any, shape: Any) -> bool:
+    """A palette PNG that is read with one channel is a mask, whose classes are the indices and not their colours."""
+    return shape[2] == 1 and image.format == "PNG" and image.mode == "P"
+
+
+def _with_pillow(image: Any, file: memoryview, shape: Any, method: str | None) -> np.ndarray:
     size = image.height, image.width
     if not method and size != shape[:2]:
         raise _wrong_shape((*size, shape[2]), shape)
@@ -167,6 +174,6 @@ def _with_pillow(file: memoryview, shape: Any, method: str | None) -> np.ndarray
             planes.append(np.asarray(image))
         pixels = planes[0] if deep[0] == 1 else np.stack(planes, -1).reshape(*size, -1).view(">u2")
         return pixels.astype(np.uint16).reshape(*size, -1)
-    if image.mode != _MODES[shape[2]]:
+    if image.mode != _MODES[shape[2]] and not _gives_indices(image, shape):
         image = (image.convert("RGBA") if "transparency" in image.info else image).convert(_MODES[shape[2]])
     return np.asarray(image).reshape(*size, -1)

@@ -119,7 +119,8 @@ def write(name: str, folder: Path) -> None:
     workload, rng = WORKLOADS[name], np.random.default_rng(0)
     with TFRecordWriter(folder / "data", workload.files, workload.compression) as writer:
         if workload.columns is None:
-            real = TFRecordDataset(Path(os.environ["TORCHREC_IO_TEST_DATA"], "tfrecord", name), raw=True)
+            case = Path(os.environ["TORCHREC_IO_TEST_DATA"], "tfrecord", name)
+            real = TFRecordDataset(next(case.glob("*-of-00512"), case), raw=True)  # A lone shard has to be named.
             writer.write_batch(itertools.islice(itertools.cycle(r["record"] for r in real), workload.records))
             return
         step = min(workload.records, 100 * workload.batch if workload.batch <= 256 else 200_000)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import example, floats, framed, ints, strings, write_numbered, write_payloads
+from support import example, floats, framed, ints, real_files, strings, write_numbered, write_payloads
 
 import torchrec_io as rio
 from torchrec_io.storage import index
@@ -161,10 +161,11 @@ def test_every_real_case(run, shared):
             (facts,) = run("inspect", expected.parent, "--json").lines
             assert (facts["format"], facts["records"]) == ("mindrecord", expected.read_bytes().count(b"\n"))
     for expected in sorted(shared.glob("tfrecord/*/expected.json")):
-        (facts,) = run("inspect", expected.parent, "--json").lines
+        files = real_files(expected.parent)
+        (facts,) = run("inspect", files, "--json").lines
         assert facts["format"] == ("tfds" if "tfds" in expected.parent.name else "tfrecord")
-        assert len(run("head", expected.parent, "-n", 2).lines) == 2
-        (checked,) = run("verify", expected.parent, "--json", code=expected.parent.name == "tfds_c4_text").lines
+        assert len(run("head", files, "-n", 2).lines) == 2
+        (checked,) = run("verify", files, "--json", code=expected.parent.name == "tfds_c4_text").lines
         assert checked["intact_records"] == facts["records"]
     for path in (shared / "other").iterdir():
         assert run("inspect", path, "--json").lines[0]["format"] == ("kaldi" if path.suffix == ".ark" else "libsvm")

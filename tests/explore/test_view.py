@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from support import field, varint, write_numbered, write_payloads
+from support import field, real_files, varint, write_numbered, write_payloads
 
 import torchrec_io as rio
 from torchrec_io import Feature
@@ -166,7 +166,7 @@ def test_any_bytes_have_a_short_form(value):
 
 def test_every_real_case_has_a_view_and_statistics(shared):
     for folder in sorted(path for path in (shared / "tfrecord").iterdir() if path.is_dir()):
-        ds = rio.TFRecordDataset(folder)
+        ds = rio.TFRecordDataset(real_files(folder))
         assert all("fails" not in view and "record" in view for view in both(ds)), folder
         assert ("raw=True" in repr(ds)) == folder.name.startswith("other_")
         if not folder.name.startswith("other_"):

@@ -54,7 +54,7 @@ def test_spellings_of_the_same_rows(svm, content):
 
 def test_label_lists_and_occasional_queries(svm):
     found = svm("1,2 qid:9007199254740993 0:1\n 1:1\n", multilabel=True)
-    assert [(r["label"], r["qid"], r["qid_present"]) for r in found] == [([1, 2], (1 << 53) + 1, True), ([], 0, False)]
+    assert [(r["label"], r["qid"], r["qid_present"]) for r in found] == [([1, 2], (1 << 53) + 1, True), ([], -1, False)]
 
 
 def test_integers_are_exact(svm):

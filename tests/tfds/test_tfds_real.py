@@ -113,7 +113,7 @@ def test_what_tfds_itself_cannot_read_back(built):
     assert ds.features["pairs"] == rio.Feature("int32", (None, 2))
     for record in ds:
         i = int(record["number"])
-        pairs, maybe = [[i, k] for k in range(i + 1)], {"maybe": [i * (i % 2)] * 2, "maybe_present": bool(i % 2)}
+        pairs, maybe = [[i, k] for k in range(i + 1)], {"maybe": [i if i % 2 else -1] * 2, "maybe_present": bool(i % 2)}
         assert plain(record) == {"number": i, "pairs": pairs, "unsized": [[i, i]], **maybe}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import plain
+from support import plain, real_files
 
 import torchrec_io as rio
 
@@ -29,8 +29,8 @@ def digest(values):
 
 @pytest.mark.parametrize("case", CASES or ["none"])
 def test_case(shared, case):
-    folder = shared / "tfrecord" / case
-    expected = json.loads((folder / "expected.json").read_text())
+    folder = real_files(shared / "tfrecord" / case)
+    expected = json.loads((shared / "tfrecord" / case / "expected.json").read_text())
     payloads = [record["record"] for record in rio.TFRecordDataset(folder, raw=True)]
     assert len(payloads) == expected["records"]
     assert expected["payload_sha256"] == digest(payloads)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import CorruptRecordError, Place
-from ..storage.compression import compression_by_magic, open_plain
-from ..storage.paths import NOT_DATA, DataFile, find_files
-from ..tfrecord.framing import starts_a_record
+from ..mindrecord import header
+from ..storage.paths import DataFile, find_files
+from ..storage.sides import NOT_DATA
+from ..tfrecord import finding, framing
 
+_NOT_DATA = (*NOT_DATA, "*.db", "*.scp", "*.spec", "*.array_record*")
 _LOOKED_AT = 8
 _START = 4096
 _NAMES = {
@@ -24,7 +25,7 @@ _NAMES = {
     "tfrecord": r"tfrec|\.tfr\b|\.records?\b|tfevents",
 }
 _STARTS = {
-    "mindrecord": rb'....\0\0\0\0\{\s*"',
+    "mindrecord": header.START,
     "tar": rb".{257}ustar[ \0]",
     "kaldi": rb"[!-~]+ (\0B| ?\[\s)",
     "libsvm": rb"(#[^\n]*\n)*[-+\d.,eE]+([ \t]+(qid|\d+):[-+\d.eE]+)+\s",
@@ -40,8 +41,8 @@ def detect(spellings: Sequence[str], storage_options: Mapping[str, Any]) -> str:
     """Where a folder holds several kinds, the records win over the text beside them."""
     folder = spellings[0].rstrip("/") if len(spellings) == 1 else None
     try:
-        files = find_files(spellings, (*NOT_DATA, "*.db", "*.pb", "*.scp", "*.array_record*"), storage_options)
-    except FileNotFoundError:  # Not every server lists its folders.
+        files = find_files(spellings, _NOT_DATA, storage_options, _is_data)
+    except (FileNotFoundError, ValueError):  # Not every server lists its folders, and TFDS knows its own shards.
         if folder and _is_tfds(folder, storage_options):
             return "tfds"
         raise
@@ -77,13 +78,13 @@ def _is_tfds(folder: str, storage_options: Mapping[str, Any]) -> bool:
         return False
 
 
+def _is_data(file: DataFile) -> bool:
+    return finding.is_data(file) or header.is_data(file)
+
+
 def _format_of(file: DataFile) -> str:
-    with file.open() as stream:
-        start = stream.read(_START)
-    if not starts_a_record(start) and (compression := compression_by_magic(start)):
-        with contextlib.suppress(CorruptRecordError), open_plain(file, compression) as stream:
-            start = stream.read(_START)
-    if starts_a_record(start):
+    start = framing.first_bytes(file, _START)
+    if framing.starts_a_record(start):
         return "tfrecord"
     named = next((kind for kind, pattern in _NAMES.items() if re.search(pattern, file.name.lower())), None)
     started = next((kind for kind, pattern in _STARTS.items() if re.match(pattern, start, re.DOTALL)), None)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import CorruptRecordError, Place, SchemaError
+from ..storage.compression import refuse_other_codecs
 from ..storage.datafile import DataFile
 from ..storage.paths import refuse_lfs_pointer
 from .schema import Schema, parse_schema, schema_as_json
@@ -22,6 +23,7 @@ MIN_PAGE, DEFAULT_PAGE, MAX_PAGE = 32 << 10, 32 << 20, 256 << 20
 _MAX_SHARDS = 4096
 _ENCRYPTED = re.compile(rb"\0{4}[A-Z0-9-]{7}ENCRYPT")
 _TRAILER = 18
+START = rb'....\0\0\0\0\{\s*"'
 
 
 class Group(NamedTuple):
@@ -100,6 +102,12 @@ class Header:
         return pages
 
 
+def is_data(file: DataFile) -> bool:
+    """Whether a file with the name of a side file is a shard, even a damaged one."""
+    with file.open() as stream:
+        return bool(re.search(r"\.mindrecord\d*$", file.name) or re.match(START, stream.read(64), re.DOTALL))
+
+
 def read_header(file: DataFile) -> Header:
     """A header all of whose pages are known to lie inside the file."""
     place = Place(file.path, offset=0)
@@ -108,6 +116,7 @@ def read_header(file: DataFile) -> Header:
         size = int.from_bytes(start[:PREFIX], "little")
         if start[PREFIX : PREFIX + 1] != b"{" or not 0 < size <= min(file.size, MAX_HEADER) - PREFIX:
             refuse_lfs_pointer(file, start)
+            refuse_other_codecs(file, start)
             stream.seek(max(file.size - _TRAILER, 0))
             raise CorruptRecordError(_why_no_header(start, stream.read(_TRAILER)), place)
         stream.seek(PREFIX)

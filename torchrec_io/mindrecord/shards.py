@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..errors import CorruptRecordError, Place, SchemaError
 from ..storage.datafile import DataFile
 from ..storage.parallel import REQUESTS, in_threads
-from ..storage.paths import NOT_DATA, Files, find_files
+from ..storage.paths import Files, find_files
 from ..storage.remote import shown
-from .header import Header, read_header
+from ..storage.sides import NOT_RECORDS
+from .header import Header, is_data, read_header
+from .schema import NUMBERS
 from .swap import is_left_over
 
-NOT_MINDRECORD = (*NOT_DATA, "*.db", "*.db-journal", "*.jsonl", "*.txt", "*.csv", "*.tsv", "*.py", "*.log")
+NOT_MINDRECORD = (*NOT_RECORDS, "*.db-journal", "*.jsonl")
 
 
 class Shard(NamedTuple):
@@ -25,8 +27,11 @@ class Shard(NamedTuple):
     header: Header
 
 
-def find_shards(files: Files, storage_options: Any = None) -> list[Shard]:
-    """A path, glob or directory gives whole sets, each once. A path in a list gives that shard alone."""
+def find_shards(files: Files, storage_options: Any = None, cast: Collection[str] = ()) -> list[Shard]:
+    """A path, glob or directory gives whole sets, each once. A path in a list gives that shard alone.
+
+    All must have the same fields, except that those in `cast` may hold numbers of any type.
+    """
     listed = isinstance(files, Iterable) and not isinstance(files, str | bytes) and not hasattr(files, "read")
     entries: Any = [files] if not listed else sorted(files) if isinstance(files, set | frozenset) else files
     shards: list[Shard] = []
@@ -38,7 +43,7 @@ def find_shards(files: Files, storage_options: Any = None) -> list[Shard]:
     if not shards:
         raise FileNotFoundError("the list of files is empty")
     for shard in shards:
-        _check_same_fields(shard, shards[0])
+        _check_same_fields(shard, shards[0], cast)
     return shards
 
 
@@ -46,7 +51,7 @@ def _files_of(entry: Any, storage_options: Any) -> list[DataFile]:
     skipped = list(NOT_MINDRECORD)
     while True:
         try:
-            return find_files([entry], skipped, storage_options)
+            return find_files([entry], skipped, storage_options, is_data)
         except FileNotFoundError as error:
             if not is_left_over(error.filename) or (name := glob.escape(os.path.basename(error.filename))) in skipped:
                 raise
@@ -99,10 +104,12 @@ def _sibling(shard: Shard, number: int) -> Shard:
     return _opened(file)
 
 
-def _check_same_fields(shard: Shard, first: Shard) -> None:
+def _check_same_fields(shard: Shard, first: Shard, cast: Collection[str]) -> None:
     ours, theirs = shard.header.schema, first.header.schema
     for name in sorted(ours.keys() | theirs.keys()) if ours != theirs else ():
-        if ours.get(name) != theirs.get(name):
+        are_numbers = all(name in schema and schema[name].type in NUMBERS for schema in (ours, theirs))
+        if ours.get(name) != theirs.get(name) and not (are_numbers and name in cast):
             here, there = (schema[name].feature if name in schema else "absent" for schema in (ours, theirs))
-            cause = f"is {here} here but {there} in {first.file.path!r}; open sets that differ one by one"
+            way = "give it a Feature that holds both, or " * are_numbers
+            cause = f"is {here} here but {there} in {first.file.path!r}; {way}open sets that differ one by one"
             raise SchemaError(cause, Place(shard.file.path), name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ..features import Feature, FeatureSpec, Request
 from ..lazy import lazy
 from ..plan.order import Layout
 from ..sources.base import Names, Source, digest
+from ..sources.combined import Concatenated
 from ..storage import cache
 from ..storage.gather import FileSet
 from ..storage.index import is_at_hand
@@ -45,8 +47,12 @@ class MindRecordSource(Source):
         self._declared, self._partial = declared, partial
 
     @classmethod
-    def open(cls, files: Files, features: FeatureSpec = None, storage_options: Any = None) -> MindRecordSource:
-        return cls(find_shards(files, storage_options), Request.parse(features))
+    def open(cls, files: Files, features: FeatureSpec = None, storage_options: Any = None) -> Source:
+        """Sets whose numbers are of different types are decoded apart, and each is cast to the `Feature` given."""
+        request = Request.parse(features)
+        shards = find_shards(files, storage_options, [name for name, given in request.named.items() if given])
+        parts = [cls(list(run), request) for _, run in itertools.groupby(shards, lambda shard: shard.header.schema)]
+        return Concatenated(*parts) if parts[1:] else parts[0]
 
     @lazy
     def _pages(self) -> Pages:

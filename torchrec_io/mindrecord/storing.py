@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..blobs import Blobs
 from ..columns import Column, Columns, offsets_of, side_name
-from ..conform import conform
+from ..conform import conform, shape_is_open
 from ..errors import CorruptRecordError, RowError
 from ..features import Feature, cast
 from .schema import MAX_AXES, MAX_ELEMENTS, NUMBERS, Field, Schema
@@ -58,8 +59,9 @@ class Stored(NamedTuple):
         is_shaped = not feature.is_ragged and (isinstance(axes, str) or axes.count(None) > 1 or 0 in axes)
         shape = extra("shape") if is_shaped else None
         levels = feature.depth - 1 if feature.is_ragged else 0
+        default = feature.default if feature.optional and feature.numpy_dtype.kind == "i" and not shape else None
         return cls(
-            Feature(feature.dtype, shape or axes, optional=feature.optional, length=feature.length),
+            Feature(feature.dtype, shape or axes, default, optional=feature.optional, length=feature.length),
             extra("present") if feature.optional else None,
             shape,
             tuple(extra(f"steps{level or ''}") for level in range(levels)),
@@ -127,6 +129,8 @@ class Stored(NamedTuple):
     def join(self, name: str, fields: Columns, wanted: Feature) -> Column:
         """The feature, as `wanted`, from the decoded fields. `wanted` may take its shape from another field."""
         column = fields[name]
+        if wanted.is_shaped_by_steps and self.field.type == "bytes" and not self.sizes:
+            raise RowError(0, shape_is_open(wanted), name)
         if self.sizes:
             column = _strings(column.values, fields[self.sizes], name)
         elif self.feature.dtype != "bytes" and not wanted.encoding and self.field.type == "bytes":
@@ -179,6 +183,9 @@ def schema_for(features: Mapping[str, Stored]) -> Schema:
 
 def to_desc(features: Mapping[str, Stored]) -> str:
     recipes = {name: {key: getattr(s.feature, key) for key in _RECIPE} for name, s in features.items()}
+    for name, stored in features.items():
+        if stored.feature.default is not None:
+            recipes[name]["default"] = stored.feature.default
     return json.dumps({"torchrec_io": recipes}, separators=(",", ":"))
 
 
@@ -188,13 +195,19 @@ def from_desc(desc: str, schema: Schema) -> dict[str, Stored]:
         return as_declared(schema)
     try:
         recipes = json.loads(desc)["torchrec_io"].items()
-        features = plan_all({name: Feature(**{key: recipe[key] for key in _RECIPE}) for name, recipe in recipes})
+        features = plan_all({name: _feature_of(recipe) for name, recipe in recipes})
         sound = schema_for(features) == schema and all(_is_modest(s.feature) for s in features.values())
     except (TypeError, KeyError, AttributeError, RecursionError, SyntaxError):
         sound = False
     if not sound:
         raise ValueError("it does not match the schema")
     return features
+
+
+def _feature_of(recipe: Mapping[str, Any]) -> Feature:
+    """A default is spread over the shape, so it waits until that is known to be modest."""
+    feature = Feature(**{key: recipe[key] for key in _RECIPE})
+    return replace(feature, default=recipe.get("default")) if _is_modest(feature) else feature
 
 
 def _is_modest(feature: Feature) -> bool:

@@ -27,6 +27,11 @@ class Windows(Derived):
     def __init__(self, parent: Source, size: int, stride: int, over: str | Iterable[str], pad: str | None) -> None:
         super().__init__(parent)
         self._size, self._stride, self._over, self._pad = size, stride, as_names(over), pad
+        if _has_windows(parent):
+            raise ValueError(
+                "windows() cannot come after windows(): it would take each window for an episode, and so repeat the "
+                "steps. Call it once, on the episodes, with every prefix of steps in `over`"
+            )
         if pad not in _PADS:
             raise ValueError(f"pad must be one of {_PADS}, not {pad!r}")
         if not self._over or not all(isinstance(prefix, str) for prefix in self._over):
@@ -174,6 +179,10 @@ class _FirstWindows(Windows):
 
     def _warn_of_short_episodes(self) -> None:
         pass
+
+
+def _has_windows(source: Source) -> bool:
+    return isinstance(source, Windows) or any(map(_has_windows, source.parents))
 
 
 def _cost(feature: Feature) -> tuple[bool, ...]:

@@ -35,13 +35,28 @@ class DataFile:
         return os.path.basename(self.path)
 
     @property
+    def folder(self) -> tuple[str, str]:
+        """The folder's path, and the rest of a chained URL."""
+        first, _, rest = self.path.partition("::") if self.is_remote else (self.path, "", "")
+        return first.rpartition("/")[0], rest
+
+    @property
     def stamp(self) -> str:
-        """Changes when the file does, and is the same on every machine that sees the file."""
-        return str(self.modified_ns)
+        """Changes when the file does, and is the same on every machine that sees the file.
+
+        Archives and images fix the time of modification, but no program can set that of the last change.
+        """
+        return f"{self.modified_ns}-{self.changed_ns}"
 
     def sibling(self, name: str) -> DataFile:
         """The file of this name in the same folder. Raises `FileNotFoundError` if there is none."""
         return DataFile.at(os.path.join(os.path.dirname(self.path), name))
+
+    def sibling_if_any(self, name: str) -> DataFile | None:
+        try:
+            return self.sibling(name)
+        except FileNotFoundError:
+            return None
 
     def write_sibling(self, name: str, write: Callable[[BinaryIO], None]) -> str:
         """Make or replace a file in the same folder, and return its path."""

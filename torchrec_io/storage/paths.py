@@ -13,20 +13,16 @@ from ..errors import CorruptRecordError, Place
 from .datafile import DataFile
 from .parallel import REQUESTS, in_threads
 from .remote import RemoteFile, retrying, shown
+from .sets import Found, check_sets, refuse_missing
+from .sides import NOT_DATA, Sides
 from .stores import Entry, Info, Location, locate
 
 Files: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
-NOT_DATA = (
-    *(".*", "_SUCCESS*", "_started_*", "_committed_*", "_metadata", "_common_metadata", "*_$folder$", "Thumbs.db"),
-    *("README*", "LICENSE*", "*.md", "*.json", "*.yaml", "*.yml", "*.crc", "*.md5", "*.sha256", "*.lock"),
-    *("*.idx", "*.index", "*.tfindex", "*.tfidx"),
-)
-"""Markers, metadata and indexes, which a directory or a glob passes over. Only the name decides."""
-
 _SHARDED = re.compile(r"(.*)@(\d{1,6})((?:\.[^/@]*)?)")
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][\w+.-]+://")
 _MAGIC = re.compile(r"\*|\?|\[(?![\da-f:]*:[\da-f:]*\])")  # But not an IPv6 address.
+_PARTITION = re.compile(r"\w+(=|%3D).*")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -39,8 +35,19 @@ def shard_names(stem: str, count: int, suffix: str = "") -> list[str]:
     return [f"{stem}-{shard:05d}-of-{count:05d}{suffix}" for shard in range(count)]
 
 
-def find_files(files: Files, not_data: Sequence[str] = NOT_DATA, storage_options: Any = None) -> list[DataFile]:
-    """Expand paths, URLs, globs, directories and `name@N`. Globs and directories are sorted; a list keeps its order."""
+def find_files(
+    files: Files,
+    not_data: Sequence[str] = NOT_DATA,
+    storage_options: Any = None,
+    is_data: Callable[[DataFile], bool] | None = None,
+    whole: bool = True,
+) -> list[DataFile]:
+    """Expand paths, URLs, globs, directories and `name@N`. Globs and directories are sorted; a list keeps its order.
+
+    Args:
+        not_data: the names that a glob or a directory passes over, unless `is_data` claims the file.
+        whole: raise if a glob or a directory lacks a shard or has it twice, or if a shard has been emptied.
+    """
     if isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable) or hasattr(files, "read"):
         entries: list[Any] = [files]
     else:
@@ -52,37 +59,41 @@ def find_files(files: Files, not_data: Sequence[str] = NOT_DATA, storage_options
             raise TypeError(f"files must be a path, a glob or a list of those, but it has {entry!r}")
     spellings = [os.fsdecode(entry).removeprefix("file://") for entry in entries]
 
-    def find(spelled: str) -> list[DataFile]:
+    def find(spelled: str) -> Found:
         if is_url(spelled):
-            return _expand_url(locate(spelled, storage_options or {}), not_data)
-        return [DataFile.at(path) for path in _expand(os.path.expanduser(spelled), not_data)]
+            return _expand_url(locate(spelled, storage_options or {}), Sides(not_data, is_data))
+        return _expand(os.path.expanduser(spelled), Sides(not_data, is_data))
 
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
-    return [file for found in in_threads(find, spellings, REQUESTS * any(map(is_url, spellings))) for file in found]
+    found = in_threads(find, spellings, REQUESTS * any(map(is_url, spellings)))
+    if whole:
+        check_sets(found)
+    return [file for entry in found for file in entry.files]
 
 
 def is_url(spelled: str) -> bool:
     return bool(_URL.match(spelled))
 
 
-def _expand(spelled: str, not_data: Sequence[str]) -> list[str]:
+def _expand(spelled: str, sides: Sides) -> Found:
     if os.path.isdir(spelled):
         with os.scandir(spelled) as listing:
             folders = {item.path: item.is_dir() for item in listing}
-        return _data_among(list(folders), folders.__getitem__, spelled, not_data)
+        return Found(_data_among(folders, spelled, sides, DataFile.at), spelled, "*")
     if os.path.lexists(spelled):
-        return [spelled]
+        return Found([DataFile.at(spelled)], spelled)
     if names := _shards(spelled):
-        _refuse_missing(spelled, names, [name for name in names if not os.path.exists(name)])
-        return names
-    paths = glob.glob(spelled, recursive=True)
-    if not paths and glob.glob(glob.escape(spelled) + "-00000-of-*"):
+        refuse_missing(spelled, len(names), [name for name in names if not os.path.exists(name)])
+        return Found(list(map(DataFile.at, names)), spelled)
+    folders = {path: os.path.isdir(path) for path in glob.glob(spelled, recursive=True)}
+    if not folders and glob.glob(glob.escape(spelled) + "-00000-of-*"):
         raise FileNotFoundError(f"no file matches {spelled!r}; for its shards, use {spelled + '-*'!r}")
-    return _data_among(paths, os.path.isdir, spelled, _unless_asked(spelled, not_data))
+    files = _data_among(folders, spelled, sides.unless_asked(spelled), DataFile.at)
+    return Found(files, spelled, os.path.basename(spelled))
 
 
-def _expand_url(location: Location, not_data: Sequence[str]) -> list[DataFile]:
+def _expand_url(location: Location, sides: Sides) -> Found:
     spelled, rest = location.split()
 
     def look(place: Location) -> Info | None:
@@ -94,20 +105,21 @@ def _expand_url(location: Location, not_data: Sequence[str]) -> list[DataFile]:
     if names := _shards(spelled):
         places = [locate(name + rest, location.options) for name in names]
         infos = in_threads(look, places, REQUESTS)
-        _refuse_missing(shown(spelled), names, [shown(name) for name, info in zip(names, infos) if not info])
-        return list(map(RemoteFile.of, places, infos))
+        refuse_missing(shown(spelled), len(names), [shown(name) for name, info in zip(names, infos) if not info])
+        return Found(list(map(RemoteFile.of, places, infos)), shown(spelled))
     info = None if "*" in spelled else look(location)
     if info and not info.is_folder:
-        return [RemoteFile.of(location, info)]
+        return Found([RemoteFile.of(location, info)], shown(spelled))
     if info:
         entries = _listing(location)
     else:
         fixed = spelled.rfind("/", 0, magic.start()) + 1 if (magic := _MAGIC.search(spelled)) else 0
         entries = _matching(location.moved(spelled[:fixed]), spelled[fixed:].split("/")) if fixed else []
-        not_data = _unless_asked(spelled, not_data)
+        sides = sides.unless_asked(spelled)
     found = {entry.location.split()[0]: entry for entry in entries}
-    urls = _data_among(list(found), lambda url: found[url].is_folder, shown(spelled), not_data)
-    return in_threads(lambda url: RemoteFile.of(found[url].location, found[url].info), urls, REQUESTS)
+    folders = {url: entry.is_folder for url, entry in found.items()}
+    files = _data_among(folders, shown(spelled), sides, lambda url: RemoteFile.of(found[url].location, found[url].info))
+    return Found(files, shown(spelled), "*" if info else location.name)
 
 
 def _listing(folder: Location) -> list[Entry]:
@@ -139,22 +151,24 @@ def _shards(spelled: str) -> list[str]:
     return shard_names(sharded[1], int(sharded[2]), sharded[3]) if sharded else []
 
 
-def _refuse_missing(spelled: str, names: list[str], missing: list[str]) -> None:
-    if missing:
-        raise FileNotFoundError(f"{spelled!r} lacks {len(missing)} of its {len(names)} shards: {missing[:3]}")
-
-
-def _unless_asked(spelled: str, not_data: Sequence[str]) -> list[str]:
-    """A pattern such as "*.json" asks for those names, so they are not passed over."""
-    return [pattern for pattern in not_data if not fnmatch.fnmatchcase(os.path.basename(spelled), pattern)]
-
-
-def _data_among(paths: list[str], is_folder: Callable[[str], bool], spelled: str, not_data: Sequence[str]) -> list[str]:
-    skip = re.compile("|".join(map(fnmatch.translate, not_data)) or "$^").match
-    found = sorted(path for path in paths if not skip(os.path.basename(path)) and not is_folder(path))
-    if found:
-        return found
-    if paths:
-        names = sorted(os.path.basename(path.rstrip("/")) for path in paths)[:5]
-        raise FileNotFoundError(f"{spelled!r} has no data files, only folders, metadata or indexes: {names}")
-    raise FileNotFoundError(f"no file matches {spelled!r}")
+def _data_among(
+    is_folder: Mapping[str, bool], spelled: str, sides: Sides, file_at: Callable[[str], DataFile]
+) -> list[DataFile]:
+    if not is_folder:
+        raise FileNotFoundError(f"no file matches {spelled!r}")
+    found = sides.data_among(sorted(path for path in is_folder if not is_folder[path]), spelled, file_at)
+    names = {os.path.basename(path.rstrip("/")): folder for path, folder in sorted(is_folder.items())}
+    partition = next((name for name, folder in names.items() if folder and _PARTITION.fullmatch(name)), None)
+    deeper = spelled.rstrip("/") + "/**"
+    # Beside other files, such a folder may be anything. Beside Spark's own, it is more of the same table.
+    if partition and "**" not in spelled and (not found or any(name.startswith("part-") for name in names)):
+        raise FileNotFoundError(
+            f"{spelled!r} is partitioned into folders such as {partition!r}, and folders are not entered; read "
+            f"{deeper!r}, or a glob of some partitions. The values in the folders' names do not become features"
+        )
+    if not found:
+        hint = f"give one of the folders, or {deeper!r} for all" if any(names.values()) else "name the files to read"
+        raise FileNotFoundError(
+            f"{spelled!r} has no data files, only folders, metadata or indexes: {list(names)[:5]}; {hint}"
+        )
+    return in_threads(file_at, found, REQUESTS * is_url(spelled))

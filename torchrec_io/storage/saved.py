@@ -30,23 +30,24 @@ class Saved:
         firsts = [group[0] for group in _by_folder(files).values()] if keys else []
         threads = REQUESTS * any(file.is_remote for file in firsts)
         found = in_threads(functools.partial(_find, keys), firsts, threads)
-        self._sources = {_folder(file): source for file, source in zip(firsts, found) if source}
+        self._sources = {file.folder: source for file, source in zip(firsts, found) if source}
         self.sources = list(self._sources.values())
         self._load, self._lock = functools.cache(_load), threading.Lock()
 
     def get(self, file: DataFile) -> Arrays | None:
         """The file's note and offsets, if they are saved and it is the file that they were made from.
 
-        A file with the saved size and time is taken on trust. A copy made elsewhere must match a checksum of all its
-        bytes: now if it is read in place, and else when it is fetched or inflated.
+        A file that nothing has touched since is taken on trust. Any other, such as a copy, must match a checksum of all
+        its bytes: now if it is read in place, and else when it is fetched or inflated.
         """
-        source = self._sources.get(_folder(file)) if self._sources else None
+        source = self._sources.get(file.folder) if self._sources else None
         with self._lock:
             found = self._load(source).get(file.name) if source else None
-        if not found or found.note["stored"] != file.size:
+        if not source or not found or found.note["stored"] != file.size:
             return None
         stamp = found.note["stamp"]
-        if stamp != file.stamp:
+        # A clock that has not moved on by the time of saving would not show a change after it either.
+        if stamp != file.stamp or not (file.is_remote or file.changed_ns < source.changed_ns):
             if file.is_remote and stamp.split(" ")[0] == file.stamp.split(" ")[0]:  # The same URL, so a new version.
                 return None
             if not needs_staging(file, found.note["compression"]) and _crc(file, found.note) != found.note["crc"]:
@@ -77,15 +78,10 @@ def _name(key: Any) -> str:
     return f".torchrec_io-{hashlib.sha256(repr((cache.VERSION, key)).encode()).hexdigest()[:12]}.index"
 
 
-def _folder(file: DataFile) -> tuple[str, str]:
-    first, _, rest = file.path.partition("::") if file.is_remote else (file.path, "", "")
-    return first.rpartition("/")[0], rest
-
-
 def _by_folder(files: Sequence[DataFile]) -> dict[Any, list[DataFile]]:
     groups: dict[Any, list[DataFile]] = {}
     for file in files:
-        groups.setdefault(_folder(file), []).append(file)
+        groups.setdefault(file.folder, []).append(file)
     return groups
 
 

@@ -12,7 +12,7 @@ from isal import isal_zlib
 from ..blobs import Blobs, UndecodableError
 from ..columns import objects
 from ..errors import CorruptRecordError, Place, RowError
-from ..storage.compression import compression_by_magic
+from ..storage.compression import compression_by_magic, refuse_other_codecs
 from ..storage.paths import DataFile, refuse_lfs_pointer
 
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a]")
@@ -33,6 +33,7 @@ def detect_compression(file: DataFile) -> str | None:
     with file.open() as stream:
         start = stream.read(1024)
     refuse_lfs_pointer(file, start)
+    refuse_other_codecs(file, start)
     if other := _ARCHIVE.match(start):
         cause = f"this is a {other.lastgroup} file; unpack or export it as plain text, or as gzip"
         raise CorruptRecordError(cause, Place(file.path))

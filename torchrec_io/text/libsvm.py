@@ -11,7 +11,7 @@ from ..arguments import whole_number
 from ..blobs import Blobs
 from ..columns import Column, Columns, offsets_of, owner
 from ..errors import CorruptRecordError, RowError, SchemaError
-from ..features import Feature, cast
+from ..features import Feature, cast, inferred
 from ..lazy import lazy
 from ..native.delimiters import find_any
 from ..native.jit import I64, U8, I64Out, helper, kernel
@@ -85,7 +85,7 @@ class LibSVMSource(TextSource):
         label = self._label_dtype or (fractions if any(summary["fractions"] for summary in summaries) else "int64")
         features = {"label": Feature(label, (None,) if self._multilabel else ())}
         if queries := sum(summary["queries"] for summary in summaries):
-            features["qid"] = Feature("int64", optional=queries < len(self))
+            features["qid"] = inferred(Feature("int64", optional=queries < len(self)))
         if not self._dense:
             features["indices"] = Feature("int64", (None,))
         return {**features, "values": self._value}
@@ -103,7 +103,7 @@ class LibSVMSource(TextSource):
         labels = rows.labels.typed(features["label"].numpy_dtype)
         columns = {"label": Column(labels, (rows.labels.bounds,) if self._multilabel else ())}
         if "qid" in features:
-            present, queries = np.diff(rows.queries.bounds) > 0, np.zeros(len(ids), np.int64)
+            present, queries = np.diff(rows.queries.bounds) > 0, features["qid"].filler.repeat(len(ids))
             queries[present] = rows.queries.typed(_INT64)
             columns["qid"] = Column(queries, present=present if features["qid"].optional else None)
         indices, bounds = rows.indices - self._first_index, rows.values.bounds

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +22,8 @@ from .decoding import codec_name, decoded, is_decodable
 from .scanning import CR, LF, Chunk, Scanner, TextFault, TextSource, whole_lines
 
 _INDEX_VERSION = 1
+_PART = re.compile(r"^part-\d|\d-of-\d+\.json$")
+_LONGEST_LOOKED_AT = 1 << 20
 
 
 class TextLineSource(TextSource):
@@ -40,7 +44,7 @@ class TextLineSource(TextSource):
         if comment is not None and not (isinstance(comment, str | bytes) and comment):
             raise ValueError(f"comment must be the text that comment lines start with, or None, not {comment!r}")
         codec = None if encoding is None else codec_name(encoding)
-        found = find_files(files, storage_options=storage_options)
+        found = find_files(files, storage_options=storage_options, is_data=_is_json_lines)
         return cls(found, whole_number(skip, "skip"), comment, codec).skipping(skip_damaged)
 
     @property
@@ -95,6 +99,20 @@ class _LineScanner(Scanner):
 
     def summary(self) -> Any:
         return self._codec
+
+
+def _is_json_lines(file: DataFile) -> bool:
+    """Whether a `.json` file is JSON Lines, as Spark and Beam write them, and not one document of metadata."""
+    if not file.name.endswith(".json"):
+        return False
+    if _PART.search(file.name):
+        return True
+    with file.open() as stream:
+        first, rest = stream.readline(_LONGEST_LOOKED_AT), stream.read(64)
+    try:
+        return isinstance(json.loads(first), dict | list) and bool(rest.strip())
+    except (ValueError, RecursionError):
+        return False
 
 
 def _is_wide(codec: str | None) -> bool:

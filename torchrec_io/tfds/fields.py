@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,20 @@ from ..columns import Column, Columns, objects, offsets_of, outer_row
 from ..conform import conform
 from ..cuts import Cut
 from ..errors import RowError, SchemaError
-from ..features import Feature
+from ..features import Feature, inferred
 from .schema import Leaf
 
 _MOST_EMPTY_ROWS = 1 << 20
+
+
+class _WholeArray(Feature):
+    """Raw bytes whose shape TFDS stores beside them, so that they are one array however many axes vary."""
+
+    is_shaped_by_steps = False
+    __hash__ = Feature.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Feature) and astuple(self) == astuple(other)
 
 
 class Field:
@@ -185,7 +195,8 @@ def _cannot_give(native: Field, given: Feature) -> SchemaError:
 
 
 def _feature(leaf: Leaf, shape: Any) -> Feature:
-    return Feature(leaf.dtype, shape, encoding=leaf.encoding, optional=leaf.optional, resize=leaf.resize)
+    kind = _WholeArray if _stores_shape(leaf) else Feature
+    return inferred(kind(leaf.dtype, shape, encoding=leaf.encoding, optional=leaf.optional, resize=leaf.resize))
 
 
 def _stores_shape(leaf: Leaf) -> bool:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import glob
 import os
-import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,10 +15,9 @@ from ..features import Feature, FeatureSpec, Request
 from ..lazy import lazy
 from ..plan.order import Layout
 from ..sources.base import Derived, Names, Source, digest
-from ..storage.parallel import REQUESTS, in_threads
-from ..storage.paths import DataFile, find_files, is_url
-from ..storage.stores import locate
+from ..storage.paths import DataFile
 from .fields import Field, field_for
+from .finding import find_info, shard_files
 from .metadata import read_json, read_text, understanding
 from .schema import Leaf, leaves
 from .shards import Shards
@@ -48,8 +45,9 @@ class TFDSSource(Derived):
         decode_images: bool = False,
         storage_options: Any = None,
     ) -> TFDSSource:
-        request, info = Request.parse(features), _find_info(os.fsdecode(directory), storage_options)
-        chosen = choose(read_splits(read_json(info), info), split)
+        request, info = Request.parse(features), find_info(os.fsdecode(directory), storage_options)
+        splits = read_splits(read_json(info), info)
+        chosen = choose(splits, split)
         try:
             described = info.sibling("features.json")
         except FileNotFoundError:
@@ -62,7 +60,7 @@ class TFDSSource(Derived):
         if not fields:
             raise SchemaError("the dataset has no features", Place(described.path))
 
-        files = in_threads(info.sibling, [shard.name for shard in chosen], REQUESTS * info.is_remote)
+        files = shard_files(info, chosen, splits)
         stored = {key: feature for field in fields.values() for key, feature in field.stored.items()}
         declared = {key for name, field in fields.items() if name in schema for key in field.stored}
         sequences = {
@@ -148,17 +146,6 @@ class TFDSSource(Derived):
         if start is self.parent or start.layout.counts[0] < needed:
             return self
         return TFDSSource(start, self._spans[:1].clip(max=len(start)), self._fields, self._schema, self._info_file)
-
-
-def _find_info(folder: str, storage_options: Any) -> DataFile:
-    folder, rest = locate(folder, storage_options or {}).split() if is_url(folder) else (folder, "")
-    try:
-        return find_files(posixpath.join(folder, "dataset_info.json") + rest, (), storage_options)[0]
-    except FileNotFoundError as error:
-        patterns = [f"{glob.escape(folder)}/{levels}/dataset_info.json" for levels in ("*", "*/*")]
-        below = [path for pattern in patterns for path in glob.glob(pattern)]
-        hint = f", here {sorted(map(os.path.dirname, below))[:5]}" if below else ", such as 'mnist/3.0.1'"
-        raise FileNotFoundError(f"{error}; give the directory of one version of a dataset{hint}") from None
 
 
 def _field(name: str, schema: dict[str, Leaf], request: Request, decode_images: bool, file: DataFile) -> Field:

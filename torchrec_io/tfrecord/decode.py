@@ -40,7 +40,8 @@ from .locate import (
 
 # What the kernel is told of each slot: where its values, row offsets and step offsets go, and their sizes.
 # With a `_RAW_SIZE`, each record has one bytes value of that size, whose content is what is copied.
-_VALUES, _COUNT, _ROWS, _STEPS, _STEP_COUNT, _RAW_SIZE, _NEXT_VALUE, _NEXT_STEP, _COLUMNS = range(9)
+# Floats go to `_FLOATS`, which is `_VALUES` unless some records hold integers and others floats.
+_VALUES, _FLOATS, _COUNT, _ROWS, _STEPS, _STEP_COUNT, _RAW_SIZE, _NEXT_VALUE, _NEXT_STEP, _COLUMNS = range(10)
 _RECORDS_IN_CACHE = 32  # Each feature in turn is copied from this many records.
 _NUMBERS: dict[int, np.dtype] = {FLOAT: np.dtype(np.float32), INT64: np.dtype(np.int64)}
 
@@ -62,22 +63,28 @@ class Decoder:
         located, count = locate(payloads, self._keys), len(payloads)
         targets: list[int] = []
         parsed: list[Column] = []
+        floats: dict[int, np.ndarray] = {}
         for slot, total in enumerate(located.totals.tolist()):
             flags, size, feature = total[FLAGS], total[VALUES], self._features[slot]
             wanted, each, raw_size = self._direct[slot]
             if direct and flags == wanted and total[PRESENT] == count and total[MIN_COUNT] == total[MAX_COUNT] == each:
                 parsed.append(Column(slots.empty((count, *feature.shape), feature.numpy_dtype)))
-                targets += address_of(parsed[-1].values), size, 0, 0, 0, raw_size, 0, 0
+                targets += (to := address_of(parsed[-1].values)), to, size, 0, 0, 0, raw_size, 0, 0
                 continue
             kind = flags & ANY_KIND
             if kind & (kind - 1) or (kind == FLOAT and feature.numpy_dtype.kind in "biu"):
                 kind = self._one_kind(located, slot)
-            values = np.empty(size, _NUMBERS[kind]) if kind in _NUMBERS else np.empty((2, size), np.int64)
+            if kind == FLOAT | INT64:
+                values, floats[slot], kind = np.zeros(size, np.int64), np.zeros(size, np.float32), INT64
+            else:
+                values = np.empty(size, _NUMBERS[kind]) if kind in _NUMBERS else np.empty((2, size), np.int64)
+            to = address_of(values)
+            floats_to = address_of(floats[slot]) if slot in floats else to
             # A feature that is a list in some records only has one step in the others.
             steps = total[STEPS] + (count if flags & IN_CONTEXT else 0)
             offsets = [np.empty(count + 1, np.int64), *([np.empty(steps + 1, np.int64)] if flags & IN_LISTS else ())]
             step_offsets = address_of(offsets[1]) if flags & IN_LISTS else 0
-            targets += address_of(values), size, address_of(offsets[0]), step_offsets, steps, 0, 0, 0
+            targets += to, floats_to, size, address_of(offsets[0]), step_offsets, steps, 0, 0, 0
             parsed.append(Column(values if kind in _NUMBERS else Blobs(located.buffer, *values), tuple(offsets)))
 
         row, slot = _fill(located.buffer, located.spans.reshape(-1), count, np.array(targets, np.int64))
@@ -85,6 +92,8 @@ class Decoder:
             return self(payloads, direct=False)  # `conform` tells what is wrong, or fills in the default.
         if row >= 0:
             raise RowError(row, "holds an integer of more than ten bytes", list(self._slots)[slot])
+        for slot, others in floats.items():
+            _merge(parsed[slot], others, self._features[slot], list(self._slots)[slot])
         columns: Columns = {}
         for (name, slot), column in zip(self._slots.items(), parsed):
             columns[name] = self._conform(name, slot, column, columns, located, payloads) if column.offsets else column
@@ -96,7 +105,7 @@ class Decoder:
         feature = self._features[slot]
         if len(column.offsets) > 1:
             rows, steps = column.offsets
-            is_mixed = located.totals[slot, FLAGS] & IN_CONTEXT and not feature.is_ragged
+            is_mixed = located.totals[slot, FLAGS] & IN_CONTEXT and (feature.encoding or not feature.is_ragged)
             column.offsets = (steps[rows],) if is_mixed else (rows, steps[: rows[-1] + 1])
         try:
             return conform(column, feature, name, done[feature.shape] if isinstance(feature.shape, str) else None)
@@ -111,13 +120,22 @@ class Decoder:
         """Raise for the first record with values of an unwanted kind. Empty lists of any kind do no harm."""
         feature, spans = self._features[slot], located.spans[:, slot]
         kinds = np.where(spans[:, 1] & 0xFFFFFFFF, spans[:, 0] & ANY_KIND, 0)
-        wanted = BYTES if feature.is_text or feature.encoding else INT64 if feature.numpy_dtype.kind in "biu" else FLOAT
+        numbers = INT64 if feature.numpy_dtype.kind in "biu" else INT64 | FLOAT
+        wanted = BYTES if feature.is_text or feature.encoding else numbers
         used = int(np.bitwise_or.reduce(kinds))
-        if not used & (used - 1) and not (used == FLOAT and wanted == INT64):
+        if not used & ~wanted or (not used & (used - 1) and not (used == FLOAT and wanted == INT64)):
             return used
-        row = int(((kinds != 0) & (kinds != wanted)).argmax())
+        row = int((kinds & ~wanted != 0).argmax())
         found = " and ".join(name for kind, name in KINDS.items() if kind & kinds[row])
         raise RowError(row, f"holds {found}, but {feature.dtype} is expected", list(self._slots)[slot])
+
+
+def _merge(integers: Column, floats: np.ndarray, feature: Feature, name: str) -> None:
+    """Each array is 0 where the other has a value. The integers are cast alone, so that none changes unnoticed."""
+    rows, *steps = integers.offsets
+    flat = Column(integers.values, (steps[0][rows] if steps else rows,))
+    exact = conform(flat, Feature(feature.dtype, (None,)), name).values
+    integers.values = np.where(integers.values != 0, exact, floats)
 
 
 def _direct_form(feature: Feature) -> tuple[int, int, int]:
@@ -159,6 +177,7 @@ def _fill(buffer: U8, spans: I64, count: int, targets: I64Out) -> tuple[int, int
         for slot in range(features):
             target = targets[slot * _COLUMNS : (slot + 1) * _COLUMNS]
             values, size, done, step = target[_VALUES], target[_COUNT], target[_NEXT_VALUE], target[_NEXT_STEP]
+            floats = target[_FLOATS]
             has_rows, has_steps, raw_size = target[_ROWS] != 0, target[_STEPS] != 0, target[_RAW_SIZE]
             rows, steps = bytes_at(target[_ROWS], 8 * count + 8), bytes_at(target[_STEPS], 8 * target[_STEP_COUNT] + 8)
             if has_rows and not first:
@@ -176,10 +195,11 @@ def _fill(buffer: U8, spans: I64, count: int, targets: I64Out) -> tuple[int, int
                         _, start, stop = read_field(buffer, at, end)
                         kind, start, _ = open_feature(buffer, start, stop)
                         width, header, stride = count_values(buffer, kind, start, stop), start - at, stop - at
+                        to = floats if kind == FLOAT else values
                         for _ in range(like_steps(buffer, kind, at, start, stop, end)):
                             if kind == FLOAT and width >= 16:
-                                copy_inline(bytes_at(values, 4 * size), 4 * done, buffer, at + header, 4 * width)
-                            elif not _copy_values(buffer, kind, at + header, at + stride, width, values, size, done):
+                                copy_inline(bytes_at(to, 4 * size), 4 * done, buffer, at + header, 4 * width)
+                            elif not _copy_values(buffer, kind, at + header, at + stride, width, to, size, done):
                                 return record, slot
                             at, done, step = at + stride, done + width, step + 1
                             set_item(steps, step, done)
@@ -189,7 +209,8 @@ def _fill(buffer: U8, spans: I64, count: int, targets: I64Out) -> tuple[int, int
                         return record, slot
                     copy(bytes_at(values, raw_size * count), raw_size * record, buffer, at, raw_size)
                 elif place & ANY_KIND:
-                    if not _copy_values(buffer, place & ANY_KIND, at, end, extent & 0xFFFFFFFF, values, size, done):
+                    to = floats if place & FLOAT else values
+                    if not _copy_values(buffer, place & ANY_KIND, at, end, extent & 0xFFFFFFFF, to, size, done):
                         return record, slot
                     done += extent & 0xFFFFFFFF
                     if has_steps:

@@ -12,7 +12,7 @@ from ..errors import CorruptRecordError, Place, RowError
 from ..native.crc import crc32c, crc32c_of_word
 from ..native.jit import I64, U8, I64Out, U8Out, helper, kernel
 from ..native.memory import SLACK, copy, load32, load64, store32, store64, with_slack
-from ..storage.compression import compression_by_magic
+from ..storage.compression import compression_by_magic, plain_start, refuse_other_codecs
 from ..storage.gather import Checksums
 from ..storage.index import Index
 from ..storage.paths import DataFile, refuse_lfs_pointer
@@ -69,7 +69,17 @@ def detect_compression(file: DataFile) -> str | None:
     with file.open() as stream:
         start = stream.read(64)
     refuse_lfs_pointer(file, start)
-    return None if starts_a_record(start) else compression_by_magic(start)
+    if starts_a_record(start):
+        return None
+    refuse_other_codecs(file, start)
+    return compression_by_magic(start)
+
+
+def first_bytes(file: DataFile, size: int) -> bytes:
+    """The start of any file, inflated if it is compressed."""
+    with file.open() as stream:
+        start = stream.read(size)
+    return start if starts_a_record(start) or not compression_by_magic(start) else plain_start(file, size) or start
 
 
 def starts_a_record(start: bytes) -> bool:

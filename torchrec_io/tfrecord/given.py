@@ -23,7 +23,7 @@ class GivenIndexes:
 
     def __init__(self, index: Files, files: Sequence[DataFile], storage_options: Any) -> None:
         data = set(files)
-        found = [file for file in find_files(index, _NOT_INDEX, storage_options) if file not in data]
+        found = [file for file in find_files(index, _NOT_INDEX, storage_options, whole=False) if file not in data]
         if len(found) != len(files):
             raise ValueError(f"`index` needs one file for each of the {len(files)} data files, but has {len(found)}")
         self._of = dict(zip(files, found))

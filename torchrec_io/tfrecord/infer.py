@@ -11,7 +11,7 @@ import numpy as np
 from .. import tensor_proto
 from ..blobs import Blobs
 from ..errors import Place, RowError, SchemaError
-from ..features import Feature
+from ..features import Feature, inferred
 from ..native.jit import I64, U8, I64Out, gil_kernel, kernel
 from ..native.memory import load64
 from ..native.wire import read_field
@@ -171,7 +171,8 @@ def merge(summaries: Iterable[list[Any]]) -> dict[str, Seen]:
 def infer(name: str, seen: Seen, records: int) -> Feature:
     if len(seen.kinds) > 1:
         (kind, place), (other, other_place) = sorted(seen.kinds.items(), key=lambda item: item[1])[:2]
-        cause = f"holds {other} here but {kind} in {Place(*place)}; leave it out of `features`"
+        way = "" if "bytes" in seen.kinds else "give it Feature('float32') to read both, or "
+        cause = f"holds {other} here but {kind} in {Place(*place)}; {way}leave it out of `features`"
         raise SchemaError(cause, Place(*other_place), name)
     dtype = next(iter(seen.kinds), None) or next((n for kind, n in at.KINDS.items() if seen.flags & kind), "bytes")
     everywhere = seen.present == records
@@ -189,7 +190,7 @@ def infer(name: str, seen: Seen, records: int) -> Feature:
     ):
         code, rank = seen.tensor_types[0]
         shape = tuple(low if low == high else None for low, high in seen.axes[:rank])
-        return Feature(tensor_proto.DTYPES[code][0], shape, encoding="tensor", optional=not least)
+        return inferred(Feature(tensor_proto.DTYPES[code][0], shape, encoding="tensor", optional=not least))
     if most <= 1:
-        return Feature(dtype, optional=not least)
+        return inferred(Feature(dtype, optional=not least))
     return Feature(dtype, (most,)) if least == most else Feature(dtype, (None,), absent)

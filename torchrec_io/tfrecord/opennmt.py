@@ -15,13 +15,14 @@ from ..columns import Column, Columns
 from ..errors import Place, RowError, SchemaError, unknown_feature
 from ..features import Feature, Request, cast
 from ..lazy import lazy
-from ..storage.paths import DataFile, Files, find_files
+from ..storage.paths import DataFile, Files
 from ..values import as_array
 from .decode import Decoder
+from .finding import find_tfrecords
 from .locate import IN_LISTS, SECTION_SUFFIXES
 from .reduce import Matrix
 from .rows import Rows
-from .source import NOT_TFRECORD, TFRecordSource
+from .source import TFRecordSource
 from .writer import TFRecordWriter
 
 _FLOAT32 = np.dtype(np.float32)
@@ -36,7 +37,7 @@ class SequenceRecordSource(TFRecordSource):
     def open(  # type: ignore[override]
         cls, files: Files, with_ids: bool = False, storage_options: Any = None
     ) -> SequenceRecordSource:
-        return cls(find_files(files, NOT_TFRECORD, storage_options), with_ids)
+        return cls(find_tfrecords(files, storage_options), with_ids)
 
     @lazy
     def _stored(self) -> dict[str, Feature]:

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from ..blobs import Blobs
 from ..columns import Column, Columns
+from ..conform import shape_is_open
 from ..cuts import Cut
-from ..errors import CorruptRecordError, Place, RowError, unknown_feature
+from ..errors import CorruptRecordError, Place, RowError, SchemaError, unknown_feature
 from ..features import Feature, FeatureSpec, Request
 from ..lazy import lazy
 from ..sources.files import FileSource
 from ..storage.index import FileScan
-from ..storage.paths import NOT_DATA, DataFile, Files, find_files
+from ..storage.paths import DataFile, Files
 from . import framing
 from .decode import Decoder
 from .episodes import Episodes
+from .finding import find_tfrecords
 from .given import GivenIndexes
 from .infer import Seen, Summarizer, infer, merge
-from .locate import PRESENT, Keys, keys_in, locate
-
-NOT_TFRECORD = (*NOT_DATA, "*.pb", "*.pbtxt", "*.txt", "*.csv", "*.tsv", "*.db", "*.py", "*.log", "*.array_record*")
+from .locate import FLAGS, IN_LISTS, MAX_COUNT, PRESENT, Keys, keys_in, locate
 
 _INDEX_VERSION = 1
 _SAMPLED_FOR_NAMES = 64
@@ -62,7 +62,7 @@ class TFRecordSource(FileSource):
         if index is not None and skip_damaged:
             raise ValueError("skip_damaged has to scan the data for damage, so it takes no index")
         request = None if raw else Request.parse(features)
-        found = find_files(files, NOT_TFRECORD, storage_options)
+        found = find_tfrecords(files, storage_options)
         given = None if index is None else GivenIndexes(index, found, storage_options)
         return cls(found, request, given=given).skipping(skip_damaged)
 
@@ -144,6 +144,7 @@ class TFRecordSource(FileSource):
     @lazy
     def _decoders(self) -> dict[tuple[str, ...], Decoder]:
         self._check_lists_exist()
+        self._check_steps_exist()
         return {}
 
     def decode(self, ids: np.ndarray, names: Sequence[str]) -> Columns:
@@ -212,16 +213,27 @@ class TFRecordSource(FileSource):
         """A variable-length feature is empty where it is missing, so a mistyped name would be empty everywhere."""
         given = self.request.named.items() if self.request else ()
         unseen = [name for name, f in given if f and not f.is_fixed and f.default is None and not f.optional]
-        for ids in self.blocks("Looking for features") if unseen else ():
+        if name := self._first_without(unseen, lambda totals: totals[:, PRESENT]):
+            raise unknown_feature(name, self._sampled_names(), Place(self.files[0].path))
+
+    def _check_steps_exist(self) -> None:
+        """If every record has one bytes value, that is a whole array of unknown shape rather than a single step."""
+        given = self.request.named.items() if self.request and self.sampled is None else ()
+        doubtful = [name for name, f in given if f and f.is_shaped_by_steps]
+        stepless = self._first_without(doubtful, lambda sums: (sums[:, FLAGS] & IN_LISTS) | (sums[:, MAX_COUNT] > 1))
+        if stepless and not self._first_without([stepless], lambda totals: totals[:, MAX_COUNT]):
+            raise SchemaError(shape_is_open(self.features[stepless]), Place(self.files[0].path), stepless)
+
+    def _first_without(self, names: list[str], shows: Callable[[np.ndarray], np.ndarray]) -> str | None:
+        """The first of the features for which no block of records `shows` anything in the totals of `locate`."""
+        for ids in self.blocks("Looking for features") if names else ():
             try:
-                present = locate(self._payloads(ids), Keys.for_names(unseen)).totals[:, PRESENT]
+                shown = shows(locate(self._payloads(ids), Keys.for_names(names)).totals)
             except RowError as error:
                 raise error.at(self.place(int(ids[error.row]))) from None
-            unseen = [name for name, found in zip(unseen, present) if not found]
-            if not unseen:
-                return
-        if unseen and len(self):
-            raise unknown_feature(unseen[0], self._sampled_names(), Place(self.files[0].path))
+            if not (names := [name for name, found in zip(names, shown) if not found]):
+                break
+        return names[0] if names and len(self) else None
 
 
 @contextlib.contextmanager
