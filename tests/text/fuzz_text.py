@@ -49,7 +49,7 @@ NUMBER = re.compile(rb"[ \t]*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinit
 
 
 def number(rng):
-    digits = "".join(rng.choices("0123456789", k=rng.choice([1, 2, 7, 8, 9, 16, 17, 18, 19, 20, 30])))
+    digits = "".join(rng.choices("0123456789", k=rng.choice([1, 2, 7, 8, 9, 14, 15, 16, 17, 18, 19, 20, 30])))
     cut, bits = rng.randrange(len(digits) + 1), struct.unpack("d", rng.randbytes(8))[0]
     edge = rng.choice([1 << 53, 1 << 63, 1 << 64]) + rng.randint(-3, 3)
     forms = [digits, f"{digits[:cut]}.{digits[cut:]}", f"{digits}e{rng.randint(-340, 320)}", f"{edge}", f"{edge}.0"]
@@ -67,7 +67,11 @@ def mutated(rng, text):
 def records(source, rng):
     """Read in a random order, and put back in the files' order."""
     order = np.array(rng.sample(range(len(source)), len(source)), np.int64)
-    found = to_records(source.read(order)) if source.features and len(order) else []
+    try:
+        found = to_records(source.read(order)) if source.features and len(order) else []
+    except RecordError as error:
+        assert not isinstance(source, CsvSource), f"refused after it was opened: {error}"
+        raise
     return [found[i] for i in order.argsort()]
 
 
@@ -105,14 +109,16 @@ def check_csv(rng, path):
     data = mutated(rng, out.getvalue().encode())
     path.write_bytes(data)
     if rng.random() < 0.4:
-        options = {"skip": rng.randrange(2), "quote": rng.choice(['"', None]), "na_value": rng.choice(["a", ()])}
+        options = {"skip": rng.randrange(2), "quote": rng.choice(["auto", None]), "na_value": rng.choice(["a", ()])}
         options["skip_damaged"] = rng.choice([0, 9])
         features = rng.choice([None, ["b"], {"a": Feature(rng.choice(["int8", "uint64", "float16"]), default=1)}])
+        options |= {"delimiter": rng.choice([None, None, " "]), "float_dtype": rng.choice(["float16", "float64"])}
         records(CsvSource.open(path, features, header=rng.choice([None, True, False]), **options), rng)
         return
     features = dict.fromkeys("abcde"[:width], Feature("bytes", default=b""))
-    found = records(CsvSource.open(path, features, header=list(features), delimiter=delimiter, empty_rows="keep"), rng)
-    if not re.search(rb'(^|[,;\t\r\n\xbf]) |" ', data):  # Where we are more lenient.
+    options = {"header": list(features), "delimiter": delimiter, "empty_rows": "keep", "trim": False}
+    found = records(CsvSource.open(path, features, **options), rng)
+    if not re.search(rb'(^|[\r\n\xbf]) | "|" |[,;\t] +[,;\t\r\n]', data):  # Where we are more lenient.
         text = io.StringIO(data.removeprefix(BOM).decode("latin-1"), newline="")
         wanted = [row for row in csv.reader(text, delimiter=delimiter) if len(row) == width or any(row)]
         assert [[value.decode("latin-1") for value in record.values()] for record in found] == wanted

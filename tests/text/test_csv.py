@@ -45,7 +45,9 @@ def table(tmp_path):
         ('"id";"name";"price"\n"007";"Zoë, 世界";"1.5"\n"012";"Боб";"-225e-2"\n', {}),
         ('id,name,price\n007,"Zoë, 世界","1,5"\n012,Боб,"-2,25"\n', {"decimal": ","}),
         ('A "title\n\n' + CLEAN, {"skip": 1}),
-        (CLEAN + ",,\n", {"empty_rows": "skip"}),
+        (CLEAN + ",,\n,,\n", {}),
+        (CLEAN.replace("\n", "\n,,\n"), {"empty_rows": "skip"}),
+        ('id, name, price\n007,"Zoë, 世界", 1.5\n012, Боб, -2.25\n', {}),
         (CLEAN.encode("gb18030"), {"encoding": "gb18030"}),
         (CLEAN.partition("\n")[2], {"header": ["id", "name", "price"]}),
         (CLEAN.partition("\n")[2], {"header": False, "features": ["id", "name", "price"]}),
@@ -64,13 +66,22 @@ def test_files_as_people_save_them(table, content, options):
         ("Sales\n" + CLEAN, "line 2.*title.*skip="),
         ("Sales\n\na;b\n1;2\n3;4\n", "line 3.*title.*skip="),
         ("Sales,,\n,,\n" + CLEAN, "line 3.*second header.*skip="),
-        ("Sales,\na,b\nc,d\n", "line 1.*no name.*title.*skip="),
+        ("Sales,\na,b\nc,d\n", "line 2.*no name.*title.*skip="),
         ("Sales\nx\n1\n2\n", "line 2.*second header"),
         ("x,y\nkg,m\n1,2\n3,4\n", "line 2.*second header"),
         ("x y\n1 a\n2 b\n", "separated by spaces"),
-        (CLEAN + ",,\n", "line 4.*empty_rows="),
+        ('x  y\n1  "a b"\n2  c\n', "separated by spaces"),
+        (CLEAN + ",,\n1,a,2\n", "line 4.*empty_rows="),
         ("x\n1\n\n2\n", "line 3.*empty_rows="),
-        (CLEAN + CLEAN, "line 4.*'id'.*header is among the rows"),
+        (CLEAN + CLEAN, "line 4.*'id'.*header is repeated"),
+        (("a,b\n" + "1,2\n" * 200) * 2, "line 202.*'a'.*header is among the rows"),
+        ("ham,see you\nspam,win\nham,ok\n", "line 3.*'ham' recurs.*header=False.*header=True"),
+        ("a.png, cat\n" + "b.png, dog\n" * 500 + "c.png, cat\n", "line 502.*cat' recurs"),
+        ('id\ttok\n1\t"\n2\tHi\n\n3\t"\n4\t.\n', "line 2.*lone quotes.*quote=None"),
+        ('id\ttext\r\n1\t"Go\r\n2\thome"\r\n', "line 2.*lone quotes.*quote=None"),
+        ('id\tform\tlemma\n1\ta\ta\n2\t"\t"\n', "line 3.*2 fields.*quote=None"),
+        ("a;b,c\nd;e,f\n", "line 1.*';' or at ','.*delimiter="),
+        ("a;b\n1,5;331.000.000\n2,5;83.000.000\n", "line 3.*'83.000.000'.*thousands"),
         (CLEAN + '1,"a,2\n', "line 4.*never closed"),
         (CLEAN + '1,"a" b,2\n', "line 4.*quote=None"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "line 1.*header=False"),
@@ -88,7 +99,7 @@ def test_files_as_people_save_them(table, content, options):
 )
 def test_doubtful_files_name_the_cause(table, content, message):
     with pytest.raises(rio.RecordError, match=rf"0-0\.csv.*({message})"):
-        list(table(content))
+        len(table(content))
 
 
 @pytest.mark.parametrize(
@@ -100,6 +111,7 @@ def test_doubtful_files_name_the_cause(table, content, message):
         ("true FALSE", "bool", [True, False]),
         *((text, "str", text.split()) for text in ("1 007", "1 9223372036854775808", "0.5 9007199254740993")),
         *((text, "str", text.split()) for text in ("1 2 y", "NA DE", "1.2.3 10.0.0.1", "2024-01-02", "1 true")),
+        *((text, "str", text.split()) for text in ("192.168.100.200 10.100.200.123", "612.345.678 698.765.432")),
     ],
 )
 def test_types_are_inferred_over_all_files_and_alter_nothing(table, values, dtype, wanted):
@@ -113,7 +125,7 @@ def test_missing_values(table):
     batch = next(iter(ds.batch(3)))
     assert batch["x"].dtype == torch.float32 and batch.pop("x").isnan().tolist() == [True, False, True]
     assert plain(batch) == {
-        "n": [1, 0, 0],
+        "n": [1, -1, -1],
         "n_present": [True, False, False],
         "x_present": [False, True, False],
         "s": ["a", "", ""],
@@ -134,7 +146,93 @@ def test_given_features(table):
 )
 def test_a_value_that_does_not_fit_names_its_place(table, value, cause):
     with pytest.raises(rio.SchemaError, match=f"record 1, line 3.*feature 'b'.*{cause}"):
-        list(table(f"a,b\n1,2\n3,{value}\n", features=dict.fromkeys("ab", Feature("int8"))).shuffle())
+        len(table(f"a,b\n1,2\n3,{value}\n", features=dict.fromkeys("ab", Feature("int8"))))
+
+
+@pytest.mark.parametrize(("feature", "value"), [("float16", b"1e9"), ("str", b""), ("bytes", b""), ("str", b"\xff")])
+def test_a_late_row_is_refused_when_the_file_is_opened(table, monkeypatch, feature, value):
+    monkeypatch.setattr(scanning, "CHUNK", 100)
+    monkeypatch.setattr(csv_header, "SAMPLE", 50)
+    with pytest.raises(rio.RecordError, match=r"line 502.*feature 'b'"):
+        _ = table(b"a,b\n" + b"1,2\n" * 500 + b"3," + value, features={"b": Feature(feature), ...: ...}).features
+
+
+def test_a_column_that_float_dtype_cannot_hold_is_float64(table):
+    ds = table("a,b\n0.5,0.5\ninf,-1e300\n", float_dtype="float32")
+    assert ds.features == {"a": Feature("float32"), "b": Feature("float64")}
+    assert plain(list(ds))[1] == {"a": math.inf, "b": -1e300}
+
+
+def rows(ds):
+    return [list(record.values()) for record in plain(list(ds))]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "wanted"),
+    [
+        ("1,cat;dog\n", {"header": ["a", "b"]}, [[1, "cat;dog"]]),
+        ("cat;dog,1\n", {"header": False}, [["cat;dog", 1]]),
+        ("x,a;b;c\n", {"header": ["a", "b"]}, [["x", "a;b;c"]]),
+        ("1,a\tb\tc\n", {"header": ["a", "b"]}, [[1, "a\tb\tc"]]),
+        ("1,5;2\n", {"header": ["a", "b"]}, [[1.5, 2]]),
+        ("1|Doe, J\n", {"header": ["a", "b"]}, [[1, "Doe, J"]]),
+        ("a;b\nc;d\n", {"header": ["a"]}, [["a;b"], ["c;d"]]),
+        ("room 1\nroom 2\n", {"header": ["a"]}, [["room 1"], ["room 2"]]),
+        ("1  2\n", {"header": ["a", "b", "c"], "delimiter": " ", "features": ["c"]}, [[2]]),
+        ("name,2024\nx,1\n", {"features": {"2024": Feature("int8")}}, [[1]]),
+        ("a\nx\n1\n2\n", {"features": {"a": Feature(str)}}, [["x"], ["1"], ["2"]]),
+        ("word\nword\n", {"features": ["word"]}, [["word"]]),
+        ("word\nword\n", {"header": True}, [["word"]]),
+        ("word,n\nword,1\n", {}, [["word", 1]]),
+        ('1\t"\n2\t"\n', {"header": False, "quote": None}, [[1, '"'], [2, '"']]),
+        ('a\t"\nb\t"\n', {"header": False, "quote": '"'}, [["a", "\nb\t"]]),
+        ('1\t"a\nb"\n', {"header": False}, [[1, "a\nb"]]),
+        ('1,"a\n2,b"\n', {"header": False}, [[1, "a\n2,b"]]),
+    ],
+)
+def test_what_is_given_or_plain_is_not_doubted(table, content, options, wanted):
+    assert rows(table(content, **options)) == wanted
+
+
+@pytest.mark.parametrize("features", [None, {"n": Feature("int8"), "s": Feature(str)}])
+@pytest.mark.parametrize(
+    ("content", "options", "wanted"),
+    [
+        ("n, s\n1, a\n2,  b\n", {}, ["a", "b"]),
+        ("n, s\n1, a\n2,  b\n", {"trim": False}, [" a", "  b"]),
+        ("n, s\n" + "1, a\n" * 200 + "2,b\n", {}, [" a"] * 200 + ["b"]),
+        ("n,s\n1, a\n2,b\n", {"trim": True}, ["a", "b"]),
+        ("n,s\n1, a\n", {}, [" a"]),
+        ("n\t s\n1\t a\n", {}, [" a"]),
+        ("1, a\n2,  b\n", {"header": ["n", "s"]}, [" a", "  b"]),
+        ("x, 1, a\n", {"header": ["x", "n", "s"]}, ["a"]),
+        ('1," a"\n', {"header": ["n", "s"]}, [" a"]),
+    ],
+)
+def test_text_keeps_its_spaces_unless_the_whole_file_has_them(table, monkeypatch, features, content, options, wanted):
+    monkeypatch.setattr(scanning, "CHUNK", 100)
+    monkeypatch.setattr(csv_header, "SAMPLE", 50)
+    assert [record["s"] for record in table(content, features=features, **options)] == wanted
+
+
+@pytest.mark.parametrize("na_value", ["?", " ?"])
+def test_a_mark_of_a_missing_value_may_have_spaces_around_it(table, na_value):
+    assert [record["b"] for record in table("a, b\n1,  ? \n2,3\n", na_value=na_value)] == [-1, 3]
+
+
+@pytest.mark.parametrize(
+    ("content", "wanted"),
+    [
+        ("  x     y  z\n 1.5  18  a\n\n12.5   0  b  \r\n", [[1.5, 18, "a"], [12.5, 0, "b"]]),
+        ("x  y\n1  2\n", [[1, 2]]),
+        ("x y \n1 2 \n", [[1, 2]]),
+        ('x   y\tz\n1   2\t"a  b"\n10  "3"  ""\n', [[1, 2, "a  b", True], [10, 3, "", False]]),
+        ("x y z\n1  3\n4 5 6\n", [[1, -1, False, 3], [4, 5, True, 6]]),
+        ("x" + " " * 200 + "y\n1" + " " * 63 + "2", [[1, 2]]),
+    ],
+)
+def test_columns_aligned_with_spaces(table, content, wanted):
+    assert rows(table(content, delimiter=" ")) == wanted
 
 
 def test_files_line_up_by_name(table):
@@ -240,14 +338,15 @@ def test_words_in_another_file_make_a_column_text(table):
 SALES = "id,item,count,price\n1,a,2,0.5\n2,b,1,1.25\n3,c,3,2\n4,d,2,1\n5,e,2,0.25\n"
 
 
-@pytest.mark.parametrize("last", ["Total,,10,5", ",Grand total:,10,1", ",,10,5.0", "ИТОГО,,,", ",all,10,5"])
+@pytest.mark.parametrize("last", ["Total,,10,5", ",Grand total:,10,1", "ИТОГО,,10,", ",all,10,5", "6,Total (EUR),10,5"])
 def test_a_row_of_totals_is_no_record(table, last):
     ds, clean = table(f"{SALES}{last}\n"), plain(list(table(SALES)))
-    with pytest.raises(rio.SchemaError, match=r"0\.csv, record 5, line 7.*totals.*slice\(0, -1\).*Feature"):
-        list(ds.shuffle())
-    assert plain(list(ds.slice(0, -1))) == clean
+    with pytest.raises(rio.SchemaError, match=r"0\.csv, record 5, line 7.*totals.*skip_damaged=.*Feature"):
+        len(ds)
     with pytest.warns(UserWarning, match="left out 2.*totals"):
         assert plain(list(table(*[f"{SALES}{last}"] * 2, skip_damaged=2))) == clean * 2
+    with pytest.warns(UserWarning, match="left out 2.*totals"):
+        assert plain(list(table(f"{SALES}{last}\n,,,\n", skip_damaged=2))) == clean
     assert len(list(table(SALES + last, features={"count": Feature("int8", default=0)}))) == 6
 
 
@@ -256,6 +355,10 @@ def test_a_row_of_totals_is_no_record(table, last):
     [
         "id,x\n1,a\n2,b\n3,\n",
         SALES + "6,f,10,5\n",
+        SALES + ",,10,5\n",
+        SALES + "6,sum,,3\n",
+        "id,word\n1,a\n2,b\n3,total\n",
+        "name,n\na,0\nb,1\nc,0\nd,1\ne,1\nf,3\n",
         "firm,sales\nShell,380\nBP,240\nTotal,260\n",
         column(1, -1, 1, -1, 1, 1),
         column(0, 0, 0, 0, 0, 0),

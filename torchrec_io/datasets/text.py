@@ -45,15 +45,18 @@ class CsvDataset(FileDataset):
         files: a path, a glob, a directory, `name@N`, a URL, or a list of those.
         features: None to infer all columns from all rows, a list of names to infer those, or a dict of `Feature`s, in
             which the entry `...: ...` infers the rest.
-        header: by default the first row names the columns, and is refused if it holds a number; True accepts it
+        header: by default the first row names the columns, and is refused if it may be data; True accepts it
             anyway. For files with no header, a list of names, or False for those of `features` or else `column_0`...
-        delimiter: by default a comma, semicolon, tab or bar, as found in each file.
+        delimiter: by default a comma, semicolon, tab or bar, as found in each file. `" "` reads aligned columns.
         na_value: one or more values that mean "missing", as an empty field does.
         float_dtype: the dtype of inferred columns that hold fractions.
         decimal: `"."` or `","`. By default a point, except in files with semicolons that plainly use commas.
-        quote: the character that quotes fields, or None if there is none.
+        quote: the character that quotes fields, or None if there is none. `"auto"` is `'"'`, except that it refuses
+            lone quotes that would join the rows of a tab-separated file.
+        trim: whether spaces in front of text are dropped. By default, if the whole file is written as `1, 2, a`.
         skip: leave out this many lines above each file's header.
-        empty_rows: `"skip"` or `"keep"` rows such as `,,`. By default they raise, unless every feature has a default.
+        empty_rows: `"skip"` or `"keep"` rows such as `,,`. By default they are kept if every feature has a default.
+            If not, those below the last record are skipped, and others raise.
         encoding: the files' encoding.
         skip_damaged: leave out up to this many records that cannot be read, with a warning, instead of raising.
         storage_options: for fsspec, if `files` are URLs.
@@ -69,7 +72,8 @@ class CsvDataset(FileDataset):
         na_value: str | Iterable[str] = (),
         float_dtype: Any = "float64",
         decimal: str | None = None,
-        quote: str | None = '"',
+        quote: str | None = "auto",
+        trim: bool | None = None,
         skip: int = 0,
         empty_rows: str | None = None,
         encoding: str = "utf-8",
@@ -85,6 +89,7 @@ class CsvDataset(FileDataset):
             float_dtype=float_dtype,
             decimal=decimal,
             quote=quote,
+            trim=trim,
             skip=skip,
             empty_rows=empty_rows,
             encoding=encoding,

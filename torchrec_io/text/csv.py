@@ -9,18 +9,19 @@ import numpy as np
 
 from ..arguments import whole_number
 from ..columns import Columns
-from ..errors import Place, RowError, SchemaError, nearest
+from ..errors import Place, SchemaError, nearest
 from ..features import Feature, FeatureSpec, Request, as_names
 from ..lazy import lazy
+from ..plan.order import Layout
 from ..storage.paths import DataFile, Files, find_files
 from .csv_decode import Decoder, may_be_missing
 from .csv_header import Options
-from .csv_infer import Seen
-from .csv_scan import TOTALS, Choice, CsvScanner
+from .csv_infer import WORD, Seen, doubt, feature_of
+from .csv_scan import CsvScanner
 from .decoding import codec_name
 from .scanning import Scanner, TextSource
 
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 
 
 class CsvSource(TextSource):
@@ -39,7 +40,8 @@ class CsvSource(TextSource):
         na_value: str | Iterable[str] = (),
         float_dtype: Any = "float64",
         decimal: str | None = None,
-        quote: str | None = '"',
+        quote: str | None = "auto",
+        trim: bool | None = None,
         skip: int = 0,
         empty_rows: str | None = None,
         encoding: str = "utf-8",
@@ -58,6 +60,7 @@ class CsvSource(TextSource):
             header=names,
             delimiter=delimiter,
             quote=quote,
+            trim=trim,
             decimal=decimal,
             skip=whole_number(skip, "skip"),
             encoding=codec_name(encoding),
@@ -71,20 +74,16 @@ class CsvSource(TextSource):
         return cls(found, request, options, Feature(float_dtype).dtype).skipping(skip_damaged)
 
     @property
-    def _choice(self) -> Choice:
-        named = sorted(self._request.named.items())
-        inferred, texts = [name for name, f in named if not f], [name for name, f in named if f and f.dtype == "str"]
-        given = {name: f for name, f in named if f}
-        if self._request.rest:
-            return Choice(None, list(given), texts, given if self.skip_damaged else None)
-        return Choice(inferred, [], texts, given if self.skip_damaged else None)
-
-    @property
     def scanner_key(self) -> Any:
-        return "csv", _INDEX_VERSION, self._options, self._choice
+        return "csv", _INDEX_VERSION, self._options, sorted(self._request.named.items()), self._request.rest
 
     def scanner(self) -> Scanner:
-        return CsvScanner(self._options, self._choice)
+        return CsvScanner(self._options, self._request, bool(self.skip_damaged))
+
+    @lazy
+    def layout(self) -> Layout:
+        _ = self.features  # So that a file that can be counted can be read.
+        return super().layout
 
     @lazy
     def features(self) -> dict[str, Feature]:
@@ -103,27 +102,21 @@ class CsvSource(TextSource):
         return features
 
     def _inferred(self, name: str, headed: list[tuple[DataFile, Any]]) -> Feature:
-        each = [(file, Seen(*summary["seen"][name])) for file, summary in headed]
-        total = sum((seen for _, seen in each), Seen())
-        # A preview cannot tell that a word is rare.
-        if not (total.word and self.sampled is not None) and (cause := total.doubt(name)):
-            file, (offset, _) = next((f, at) for f, seen in each if (at := seen.word if total.word else seen.odd))
-            raise SchemaError(cause, self.place_at(file, offset), name)
-        return total.feature(self._float_dtype)
+        kinds, numbers, texts, peaks = zip((0, 0, 0, 0.0), *(summary["seen"][name] for _, summary in headed))
+        seen = Seen(int(np.bitwise_or.reduce(kinds)), sum(numbers), sum(texts), max(peaks))
+        if seen.texts:
+            file, summary = max(headed, key=lambda pair: pair[1]["examples"][name][0])
+            rank, offset, text = summary["examples"][name]
+            # A preview cannot tell that a word is rare.
+            if not (rank == WORD and self.sampled is not None) and (cause := doubt(seen, name, rank, text)):
+                raise SchemaError(cause, self.place_at(file, offset), name)
+        return feature_of(seen, self._float_dtype)
 
     @lazy
     def _decoders(self) -> dict[tuple[str, ...], Decoder]:
         return {}
 
-    @lazy
-    def _totals(self) -> np.ndarray:
-        """The rows of totals. They raise only when they are read, so that a slice can leave them out."""
-        return self.index.firsts[1:][[bool(summary and summary["totals"]) for summary in self.summaries]] - 1
-
     def decode(self, ids: np.ndarray, names: Sequence[str]) -> Columns:
-        if len(self._totals) and (is_total := np.isin(ids, self._totals)).any():
-            advice = "leave it out with slice(0, -1), or pass skip_damaged= with the count of such files"
-            raise RowError(is_total.argmax(), f"{TOTALS}; {advice}; if it is a record, give each column a Feature")
         key = tuple(names)
         if key not in self._decoders:
             features = {name: self.features[name] for name in names}
@@ -144,13 +137,14 @@ def _checked_header(header: Any, request: Request) -> bool | tuple[str, ...] | N
 
 
 def _check(options: Options) -> None:
-    for name, mark in (("delimiter", options.delimiter), ("quote", options.quote)):
+    quote = '"' if options.quote == "auto" else options.quote
+    for name, mark in (("delimiter", options.delimiter), ("quote", quote)):
         if mark is not None and not (
             isinstance(mark, str) and len(mark) == 1 and mark.isascii() and mark not in "\r\n"
         ):
             raise ValueError(f"{name} must be one ASCII character, not {mark!r}")
-    if options.quote and options.quote == options.delimiter:
-        raise ValueError(f"delimiter and quote must differ, but both are {options.quote!r}")
+    if quote and quote == options.delimiter:
+        raise ValueError(f"delimiter and quote must differ, but both are {quote!r}")
     if options.decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {options.decimal!r}")
     if options.empty_rows not in (None, "skip", "keep"):

@@ -2,95 +2,92 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..blobs import Blobs
 from ..columns import Column, Columns, offsets_of
-from ..conform import conform
 from ..errors import RowError
 from ..features import Feature
 from .csv_header import Options
-from .csv_rows import Cells, Dialect, split
-from .decoding import decoded
-from .numbers import MISSING, Numbers, parse_numbers
+from .csv_rows import Cells, Dialect, matches, split, texts_of
+from .numbers import MISSING, parse_numbers
 
 
 class Decoder:
-    """Decodes some columns. Those of one numeric dtype get neighbouring slots, and are converted together."""
+    """Decodes some columns. Those of one numeric dtype get neighbouring slots, and are converted together.
 
-    def __init__(self, features: dict[str, Feature], summaries: list[Any], options: Options) -> None:
+    The first slots go to the `extra` columns, which are only split. The methods raise `RowError`.
+    """
+
+    def __init__(
+        self, features: dict[str, Feature], summaries: list[Any], options: Options, extra: Sequence[str] = ()
+    ) -> None:
         self._features, self._options = features, options
-        groups: dict[np.dtype, list[str]] = {}
+        self._groups: dict[np.dtype, list[str]] = {}
         for name, feature in features.items():
-            groups.setdefault(feature.numpy_dtype, []).append(name)
-        self._texts = groups.pop(np.dtype(object), [])
-        self._groups = groups
-        order = [*(name for names in groups.values() for name in names), *self._texts]
-        self._slots = {name: slot for slot, name in enumerate(order)}
+            self._groups.setdefault(feature.numpy_dtype, []).append(name)
+        order = [*extra, *(name for names in self._groups.values() for name in names)]
+        self.slots = {name: slot for slot, name in enumerate(order)}
+        self._required = np.array([name in features and not may_be_missing(features[name]) for name in order])
         forms = [(Dialect(*s["dialect"]), tuple(s["names"])) if s else (Dialect(",", None), ()) for s in summaries]
-        layouts = {f: f[0].layout([self._slots.get(name, -1) for name in f[1]]) for f in dict.fromkeys(forms)}
+        layouts = {f: f[0].layout([self.slots.get(name, -1) for name in f[1]]) for f in dict.fromkeys(forms)}
         firsts = dict(zip(layouts, offsets_of([len(layout) for layout in layouts.values()])))
         self._layouts, self._which = np.concatenate(list(layouts.values())), np.array([firsts[f] for f in forms])
-        self._points = np.concatenate([dialect.point for dialect, _ in forms])
+        self.points = np.array([ord(dialect.decimal) for dialect, _ in forms], np.uint8)
 
     def __call__(self, records: Blobs, files: np.ndarray) -> Columns:
-        """Raises `RowError`."""
-        cells = cells_of(records, self._layouts, self._which[files], len(self._slots), self._options)
-        columns, points = {}, self._points[files]
+        cells, columns = self.cells(records, files), {}
         for dtype, names in self._groups.items():
-            first = self._slots[names[0]]
-            numbers = parse_numbers(cells.blobs(slice(first, first + len(names))), points)
-            columns.update(self._numbers(numbers, names, dtype))
-        for name in self._texts:
-            slot, feature = self._slots[name], self._features[name]
-            texts = texts_of(cells, slot, name, self._options, feature.dtype)
-            columns[name] = _completed(texts, cells.stops[:, slot] == cells.starts[:, slot], feature, name)
+            values, missing = self._parsed(cells, dtype, self.points[files])
+            each = [self.texts(cells, name) for name in names] if values is None else np.ascontiguousarray(values.T)
+            for name, column, absent, has_gaps in zip(names, each, missing.T, np.any(missing, axis=0)):
+                if has_gaps:
+                    column[absent] = self._features[name].filler
+                columns[name] = Column(column, present=~absent if self._features[name].optional else None)
         return {name: columns[name] for name in self._features}
 
-    def _numbers(self, numbers: Numbers, names: list[str], dtype: np.dtype) -> Columns:
-        missing = (numbers.kinds & MISSING).astype(bool)
+    def cells(self, records: Blobs, files: np.ndarray) -> Cells:
+        cells = split(records, self._layouts, self._which[files], len(self.slots))
+        for word in self._options.na_values:
+            found = matches(cells.blobs(), [word.strip(" ").encode(self._options.encoding)])
+            np.copyto(cells.stops, cells.starts, where=found.reshape(cells.stops.shape))
+        return cells
+
+    def check(self, cells: Cells) -> None:
+        """Refuse the numbers and gaps that decoding would, in rows of the first file."""
+        for dtype in self._groups:
+            self._parsed(cells, dtype, self.points[:1])
+
+    def texts(self, cells: Cells, name: str) -> np.ndarray:
+        is_bytes = name in self._features and self._features[name].dtype == "bytes"
         try:
-            values = numbers._replace(kinds=numbers.kinds & (255 - MISSING)).values(dtype)
+            return texts_of(cells, np.s_[:, self.slots[name]], None if is_bytes else self._options.encoding)
         except RowError as error:
-            row, slot = divmod(error.row, len(names))
-            has_comma = b"," in bytes(numbers.fields.view(error.row))
-            hint = "; pass decimal=',' if that is a decimal comma" * has_comma
-            raise RowError(row, error.cause + hint, names[slot]) from None
-        by_column = np.ascontiguousarray(values.reshape(-1, len(names)).T)
-        if not missing.any():
-            return {name: _completed(row, None, self._features[name], name) for name, row in zip(names, by_column)}
-        parts = zip(names, by_column, missing.reshape(-1, len(names)).T)
-        return {name: _completed(row, absent, self._features[name], name) for name, row, absent in parts}
+            raise RowError(error.row, error.cause, name, error.kind) from None
 
-
-def cells_of(records: Blobs, layouts: np.ndarray, which: np.ndarray, slots: int, options: Options) -> Cells:
-    cells = split(records, layouts, which, slots)
-    for word in options.na_values:
-        cells.blank_out(word.encode(options.encoding))
-    return cells
-
-
-def texts_of(cells: Cells, slot: int, name: str, options: Options, dtype: str) -> np.ndarray:
-    try:
-        texts = decoded(cells.blobs(slot), options.encoding if dtype == "str" else None)
-    except RowError as error:
-        raise RowError(error.row, error.cause, name, error.kind) from None
-    for row in np.flatnonzero(cells.escaped[:, slot]).tolist():
-        quote: Any = options.quote if dtype == "str" else str(options.quote).encode()
-        texts[row] = texts[row].replace(2 * quote, quote)
-    return texts
-
-
-def _completed(values: np.ndarray, missing: np.ndarray | None, feature: Feature, name: str) -> Column:
-    """The column, with the feature's default in the rows that are missing."""
-    if missing is None or not missing.any():
-        return Column(values, present=np.ones(len(values), bool) if feature.optional else None)
-    if not may_be_missing(feature):
-        return conform(Column(values[~missing], (offsets_of(~missing),)), feature, name)
-    values[missing] = feature.filler
-    return Column(values, present=~missing if feature.optional else None)
+    def _parsed(self, cells: Cells, dtype: np.dtype, points: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+        """The values of one group, unless they are text, and which are missing, as `[rows, columns]`."""
+        names = self._groups[dtype]
+        slots = slice(self.slots[names[0]], self.slots[names[-1]] + 1)
+        if dtype.kind == "O":
+            values, missing = None, cells.stops[:, slots] == cells.starts[:, slots]
+        else:
+            numbers = parse_numbers(cells.blobs(slots), points)
+            missing = (numbers.kinds & MISSING).astype(bool).reshape(-1, len(names))
+            try:
+                values = numbers._replace(kinds=numbers.kinds & (255 - MISSING)).values(dtype).reshape(missing.shape)
+            except RowError as error:
+                has_comma = b"," in bytes(numbers.fields.view(error.row))
+                hint = "decimal=',' if that is a decimal comma" if has_comma else "na_value= if it marks a missing one"
+                row, slot = divmod(error.row, len(names))
+                raise RowError(row, f"{error.cause}; pass {hint}, or give another Feature", names[slot]) from None
+        if missing.any() and (lacking := missing & self._required[slots]).any():
+            row, slot = np.argwhere(lacking)[0]
+            raise RowError(row, "is missing or empty; give the Feature a default, or optional=True", names[slot])
+        return values, missing
 
 
 def may_be_missing(feature: Feature | None) -> bool:
