@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,9 +47,6 @@ class Numbers(NamedTuple):
     kinds: np.ndarray
     integers: np.ndarray
     floats: np.ndarray
-
-    def take(self, which: Any) -> Numbers:
-        return Numbers(self.fields[which], self.kinds[which], self.integers[which], self.floats[which])
 
     def values(self, dtype: np.dtype) -> np.ndarray:
         """Raises `RowError` for the first field that is no number or does not fit. Only floats are rounded."""
@@ -109,6 +106,14 @@ def _parse(
             if 0 < size <= digits and (size == 1 or word & 15):  # The commonest field by far: a short, plain integer.
                 kinds[i], integers[i], floats[i] = INTEGER, _value_of(word, size), _value_of(word, size)
                 continue
+            minus = 1 * (load8(buffer, start) == _MINUS)
+            if size <= 16 and minus + digits > 0:  # The next commonest is like -1.25. Its digits fit a float exactly.
+                word, digits = _next_digits(buffer, start + minus)
+                (part, most), places = _next_digits(buffer, start + minus + digits + 1), size - minus - digits - 1
+                if 0 < places <= most and load8(buffer, start + minus + digits) == points[row]:
+                    value = _value_of(word, digits) * item(_TENS, places) + _value_of(part, places)
+                    kinds[i], integers[i], floats[i] = FLOAT, 0, value / item(_TENS, places) * (1 - 2 * minus)
+                    continue
             kinds[i], integers[i], floats[i], is_hard = _field(buffer, start, start + size, points[row])
             if is_hard:
                 hard[count] = i
