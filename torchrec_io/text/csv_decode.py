@@ -39,11 +39,12 @@ class Decoder:
         self.points = np.array([ord(dialect.decimal) for dialect, _ in forms], np.uint8)
 
     def __call__(self, records: Blobs, files: np.ndarray) -> Columns:
-        cells, columns = self.cells(records, files), {}
+        cells, points, columns = self.cells(records, files), self.points[files], {}
         for dtype, names in self._groups.items():
-            values, missing = self._parsed(cells, dtype, self.points[files])
-            each = [self.texts(cells, name) for name in names] if values is None else np.ascontiguousarray(values.T)
-            for name, column, absent, has_gaps in zip(names, each, missing.T, np.any(missing, axis=0)):
+            values, missing = self._parsed(cells, dtype, points)
+            each = [self.texts(cells, name) for name in names] if values is None else np.ascontiguousarray(values)
+            has_gaps = np.count_nonzero(missing)
+            for name, column, absent in zip(names, each, missing):
                 if has_gaps:
                     column[absent] = self._features[name].filler
                 columns[name] = Column(column, present=~absent if self._features[name].optional else None)
@@ -64,28 +65,28 @@ class Decoder:
     def texts(self, cells: Cells, name: str) -> np.ndarray:
         is_bytes = name in self._features and self._features[name].dtype == "bytes"
         try:
-            return texts_of(cells, np.s_[:, self.slots[name]], None if is_bytes else self._options.encoding)
+            return texts_of(cells, (..., self.slots[name]), None if is_bytes else self._options.encoding)
         except RowError as error:
             raise RowError(error.row, error.cause, name, error.kind) from None
 
     def _parsed(self, cells: Cells, dtype: np.dtype, points: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
-        """The values of one group, unless they are text, and which are missing, as `[rows, columns]`."""
+        """The values of one group, unless they are text, and which are missing, as `[columns, rows]`."""
         names = self._groups[dtype]
         slots = slice(self.slots[names[0]], self.slots[names[-1]] + 1)
         if dtype.kind == "O":
-            values, missing = None, cells.stops[:, slots] == cells.starts[:, slots]
+            values, missing = None, np.equal(cells.stops.T[slots], cells.starts.T[slots], order="C")
         else:
             numbers = parse_numbers(cells.blobs(slots), points)
-            missing = (numbers.kinds & MISSING).astype(bool).reshape(-1, len(names))
+            missing = (numbers.kinds & MISSING).reshape(-1, len(names)).T.astype(bool, order="C")
             try:
-                values = numbers._replace(kinds=numbers.kinds & (255 - MISSING)).values(dtype).reshape(missing.shape)
+                values = numbers._replace(kinds=numbers.kinds & 255 - MISSING).values(dtype).reshape(-1, len(names)).T
             except RowError as error:
                 has_comma = b"," in bytes(numbers.fields.view(error.row))
                 hint = "decimal=',' if that is a decimal comma" if has_comma else "na_value= if it marks a missing one"
                 row, slot = divmod(error.row, len(names))
                 raise RowError(row, f"{error.cause}; pass {hint}, or give another Feature", names[slot]) from None
-        if missing.any() and (lacking := missing & self._required[slots]).any():
-            row, slot = np.argwhere(lacking)[0]
+        if np.count_nonzero(lacking := missing & self._required[slots, None]):
+            row, slot = np.argwhere(lacking.T)[0]
             raise RowError(row, "is missing or empty; give the Feature a default, or optional=True", names[slot])
         return values, missing
 

@@ -68,9 +68,8 @@ class Cells(NamedTuple):
 def texts_of(cells: Cells, which: Any, encoding: str | None) -> np.ndarray:
     """One row or column as `str`, or as `bytes` without an encoding. Raises `RowError`."""
     texts = decoded(Blobs(cells.buffer, cells.starts[which].ravel(), cells.stops[which].ravel()), encoding)
-    rows = np.flatnonzero(escaped := cells.escaped[which])
-    for row, byte in zip(rows.tolist(), escaped[rows].tolist()):
-        quote = chr(byte) if encoding else bytes([byte])
+    for row in (escaped := cells.escaped[which]).nonzero()[0].tolist():
+        quote = chr(escaped[row]) if encoding else bytes([escaped[row]])
         texts[row] = texts[row].replace(2 * quote, quote)
     return texts
 
@@ -135,7 +134,7 @@ def _row(
             if stop == end:
                 return end, UNCLOSED, _FILLED
             following, is_blank = _skip_spaces(buffer, stop + 1, end, delimiter), False
-            if following < end and not _field_ends(buffer, following, delimiter, other) & 1:
+            if following < end and load8(buffer, following) not in (delimiter, other, LF, CR):
                 return following, STRAY, _FILLED
             block, ends = following + 1 - 64, 0
         else:
@@ -147,8 +146,7 @@ def _row(
             ends, is_blank = drop_lowest_one(ends), stop == inner
             if is_spaced:
                 start = inner
-        if not is_blank:
-            marks |= _FILLED | _TIGHT * (start == at == inner and width > 0)
+        marks |= (not is_blank) * (_FILLED | _TIGHT * ((start == at) & (inner == at) & (width > 0)))
         if not (is_aligned and is_blank):
             slot = item(layouts, layout + _SLOTS + width) if width < known else -1
             if slot >= 0:
@@ -156,7 +154,7 @@ def _row(
                 set_item(stops, first + slot, stop)
                 store8(escaped, first + slot, quote * doubled)
             width += 1
-        if following == end or (load8(buffer, following) != delimiter and load8(buffer, following) != other):
+        if following == end or load8(buffer, following) not in (delimiter, other):
             return following, width, marks
         at = following + 1
 
