@@ -1,4 +1,4 @@
-"""Lightning saves and restores a Loader's position with its checkpoints.
+"""Lightning saves and restores a DataModule's position with its checkpoints, and its metrics are exact.
 
 python examples/with_lightning.py $(python examples/sentiment.py)
 """
@@ -32,7 +32,7 @@ class Classifier(lightning.LightningModule):
 def main(folder: str) -> None:
     train, validation = rio.TFRecordDataset(folder).split([0.9, 0.1])
     trainer = lightning.Trainer(max_epochs=2, logger=False)
-    trainer.fit(Classifier(), rio.Loader(train.shuffle().batch(32)), rio.Loader(validation.batch(32)))
+    trainer.fit(Classifier(), rio.lightning.DataModule(train.shuffle().batch(32), validation.batch(32)))
 
 
 if __name__ == "__main__":

@@ -115,6 +115,15 @@ def plain(value):
     return value.tolist() if isinstance(value, np.ndarray | np.generic | torch.Tensor) else value
 
 
+def drain(loader):
+    """Read all of a DataLoader. After an error its workers are ended, as the garbage collector would take seconds."""
+    iterator = iter(loader)
+    try:
+        return list(iterator)
+    finally:
+        iterator._shutdown_workers()
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

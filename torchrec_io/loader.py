@@ -25,7 +25,7 @@ from .runtime.passes import Choice, Passes
 from .runtime.pipeline import Pipeline
 from .runtime.starting import Start, chain_of, length_of
 from .runtime.threads import map_ahead
-from .runtime.transport import is_sending, sealed
+from .runtime.transport import seal_results
 from .runtime.watching import Unwatched
 
 
@@ -125,7 +125,7 @@ class Loader:
             _Feed(pipeline, start, share),
             batch_size=None,
             num_workers=self.num_workers,
-            collate_fn=sealed,
+            collate_fn=tuple,
             multiprocessing_context=self._context,
             generator=torch.Generator().manual_seed(
                 key_of(start, share.rank, pipeline.settings.seed, torch.initial_seed())
@@ -153,7 +153,7 @@ class _Feed(Unwatched):
         info, progress = get_worker_info(), Progress()
         assert info
         progress.start = self._start
-        is_sending()
+        seal_results()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The Loader ends its workers; an interrupted one can keep a lock.
         blocks = read_blocks(self._pipeline, self._start, self._share, Turns(info.id, info.num_workers))
         for item in items_of(blocks, progress):

@@ -6,7 +6,9 @@ import gc
 import itertools
 import os
 import pickle
+import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -251,6 +253,18 @@ def test_the_rank_comes_from_the_environment_when_iteration_starts(ds, monkeypat
     monkeypatch.setenv("RANK", "1")
     assert (all_ids(ds), len(ds), ds.num_records) == (list(range(25, 50)), 25, 50)
     assert len(list(ds.shard(0, 1))) == len(ds.indexed()) == 50
+
+
+@pytest.mark.parametrize(
+    ("module", "calls"),
+    [
+        ("torch_xla.runtime", {"global_ordinal": 1, "world_size": 2}),
+        ("horovod.torch", {"is_initialized": True, "rank": 1, "size": 2}),
+    ],
+)
+def test_the_rank_comes_from_xla_or_horovod_if_imported(ds, monkeypatch, module, calls):
+    monkeypatch.setitem(sys.modules, module, SimpleNamespace(**{k: lambda v=v: v for k, v in calls.items()}))
+    assert all_ids(ds) == all_ids(DataLoader(ds, None, num_workers=2)) == list(range(25, 50))
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda ds: pickle.loads(pickle.dumps(ds))])

@@ -1,14 +1,17 @@
 """What each rank runs under torchrun. It writes the records that it saw, step by step, to `<rank>.json`."""
 
+import itertools
 import json
 import os
 import signal
 import sys
+import time
+import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from support import ROOT, ids_of, steps_of
+from support import ROOT, all_ids, ids_of, steps_of
 from torch.utils.data import DataLoader
 
 import torchrec_io as rio
@@ -32,6 +35,61 @@ def plain(ds):
             next(iter(loader))
         found[name] = [[dist.barrier() or ids_of(batch) for batch in loader] for _ in range(2)]
     found["Loader"] = [steps_of(loader) for loader in [rio.Loader(ds.shuffle().batch(4), num_workers=2)] * 2]
+    return found
+
+
+def disagreeing(_):
+    """Each case's error on this rank, or its warning, or the records that it read."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    dist.init_process_group("gloo")
+    rank, found = dist.get_rank(), {}
+    files = sorted(Path("parts").iterdir())
+    ds, mesh = rio.TFRecordDataset(files), init_device_mesh("cpu", (2, 1), mesh_dim_names=("dp", "tp"))
+
+    def outcome(read):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", "rank")
+            try:
+                result = read()
+            except RuntimeError as error:
+                result = f"error: {error}"
+        dist.barrier()
+        return next((f"warning: {w.message}" for w in caught if "joined" in str(w.message)), result)
+
+    def at_epoch(dataset, epoch):
+        dataset.set_epoch(epoch)
+        return dataset
+
+    ways = {
+        "Loader": rio.Loader,
+        "in process": lambda batches: DataLoader(batches, None),
+        "workers": lambda batches: DataLoader(batches, None, num_workers=2),
+    }
+    chains = {
+        "same": lambda: ds.shuffle(seed=0),
+        "seed": lambda: ds.shuffle(seed=rank),
+        "dealt": lambda: rio.TFRecordDataset(files[rank::2]).shuffle(),
+        "reversed": lambda: rio.TFRecordDataset(files[:: 1 - 2 * rank]),
+        "missing": lambda: rio.TFRecordDataset(files[rank:]).shuffle(),
+        "epoch": lambda: at_epoch(ds.shuffle(seed=7), rank),
+        "endless": lambda: ds.shuffle(seed=rank).repeat(),
+        "group": lambda: ds.shuffle(seed=rank).shard(dist.group.WORLD),
+        "mesh": lambda: ds.shuffle().shard(mesh["dp"]),
+        "explicit": lambda: rio.TFRecordDataset(files[rank::2]).shuffle(seed=rank).shard(0, 1),
+        "again": lambda: ds.shuffle(),
+    }
+    for (way, wrap), (name, chain) in itertools.product(ways.items(), chains.items()):
+        size = 25 if way == "in process" else 4
+        found[f"{way}/{name}"] = outcome(lambda: all_ids(wrap(chain().batch(size))))  # noqa: B023
+    for way, wrap in list(ways.items())[::2]:
+        loader = wrap(ds.shuffle().batch(4))
+        found[f"{way}/looked"] = outcome(lambda: [rank or list(itertools.islice(loader, 3)), all_ids(loader)][1])  # noqa: B023
+        found[f"{way}/slow"] = outcome(lambda: time.sleep(rank) or all_ids(loader))  # noqa: B023
+        found[f"{way}/alone"] = outcome(lambda: rank or all_ids(wrap(ds.slice(0, 99).batch(4))))  # noqa: B023
+        found[f"{way}/after"] = outcome(lambda: all_ids(loader))  # noqa: B023
+    spawned = DataLoader(ds.shuffle(seed=rank).batch(4), None, num_workers=1, multiprocessing_context="spawn")
+    found["spawn/seed"] = outcome(lambda: all_ids(spawned))
     return found
 
 
@@ -81,46 +139,51 @@ def with_lightning(ds):
         def validation_step(self, batch):
             self.validated.append(ids_of(batch))
 
+        def test_step(self, batch):
+            self.log("id", batch["id"].float().mean(), sync_dist=True, batch_size=len(batch["id"]))
+
         def configure_optimizers(self):
+            if self.trainer.datamodule:
+                assert self.trainer.estimated_stepping_batches
             return torch.optim.SGD(self.parameters(), 0.01)
 
-    def fit(wrap=rio.Loader, callbacks=(), steps=-1, **options):
-        module = Module()
+    def trainer(callbacks=(), steps=-1):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(
-            max_epochs=2,
-            max_steps=steps,
-            devices=2,
-            accelerator="cpu",
-            strategy="ddp",
-            callbacks=list(callbacks),
-            enable_checkpointing=bool(callbacks),
-            **quiet,
-        )
-        trainer.fit(module, wrap(ds.shuffle().batch(4)), (wrap if steps < 0 else rio.Loader)(ds.batch(4)), **options)
+        ranks = {"devices": 2, "accelerator": "cpu", "strategy": "ddp"}
+        saving = {"callbacks": list(callbacks), "enable_checkpointing": bool(callbacks)}
+        return lightning.Trainer(max_epochs=2, max_steps=steps, **quiet, **ranks, **saving)
+
+    def fit(data, callbacks=(), steps=-1, **options):
+        module, train = Module(), ds.shuffle().batch(4)
+        trainer(callbacks, steps).fit(module, *data(train if steps < 0 else train.repeat(), ds.batch(4)), **options)
         return module.train_model.seen, module.validated[2:]  # The first two are the sanity check.
 
-    savers = [
-        ModelCheckpoint("steps", "{step}", every_n_train_steps=1, save_top_k=-1),
-        ModelCheckpoint("epochs", "{epoch}", save_top_k=-1),
-    ]
-    whole, validated = fit(callbacks=savers)
-    length = len(whole) // 2
-    for path, done in [(f"steps/step={n}.ckpt", n) for n in (3, length, length + 2)] + [
-        ("epochs/epoch=0.ckpt", length)
-    ]:
-        assert fit(ckpt_path=path)[0] == whole[done:], path
-    assert in_epochs(validated)[0] == in_epochs(validated)[1]
-    stock = fit(lambda batches: DataLoader(batches, batch_size=None, num_workers=2))[0]
-
-    def endless(batches):
-        return rio.Loader(batches.repeat())
-
-    unbroken = fit(endless, [ModelCheckpoint("endless", "{step}", every_n_train_steps=1, save_top_k=-1)], 12)[0]
-    for done in (1, 9):
-        assert fit(endless, steps=12, ckpt_path=f"endless/step={done}.ckpt")[0] == unbroken[done:]
+    found = {}
+    for name, data in {
+        "DataModule": lambda *parts: [rio.lightning.DataModule(*parts)],
+        "Loader": lambda *parts: map(rio.Loader, parts),
+    }.items():
+        savers = [
+            ModelCheckpoint(f"{name}/steps", "{step}", every_n_train_steps=1, save_top_k=-1),
+            ModelCheckpoint(f"{name}/epochs", "{epoch}", save_top_k=-1),
+        ]
+        whole, validated = fit(data, savers)
+        length = len(whole) // 2
+        for path, done in [*((f"steps/step={n}", n) for n in (3, length, length + 2)), ("epochs/epoch=0", length)]:
+            assert fit(data, ckpt_path=f"{name}/{path}.ckpt")[0] == whole[done:], path
+        assert in_epochs(validated)[0] == in_epochs(validated)[1]
+        unbroken = fit(data, [ModelCheckpoint(f"{name}/endless", "{step}", every_n_train_steps=1, save_top_k=-1)], 12)[
+            0
+        ]
+        for done in (1, 9):
+            assert fit(data, steps=12, ckpt_path=f"{name}/endless/step={done}.ckpt")[0] == unbroken[done:]
+        found.update({name: in_epochs(whole), "validation": in_epochs(validated)[:1]})
+    stock = fit(lambda *parts: [DataLoader(part, batch_size=None, num_workers=2) for part in parts])[0]
+    for size in (1, 4):
+        data = rio.lightning.DataModule(None, test=ds.slice(0, 35).batch(size))
+        assert trainer().test(Module(), data, verbose=False) == [{"id": 17}]
     example.main("sentiment")
-    return {"Loader": in_epochs(whole), "DataLoader": in_epochs(stock), "validation": in_epochs(validated)[:1]}
+    return {**found, "DataLoader": in_epochs(stock)}
 
 
 def refuses(run):

@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import itertools
 from unittest import mock
 
@@ -14,7 +16,7 @@ gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 @pytest.fixture
 def ds(tmp_path):
-    return numbered(tmp_path, [3000, 2000]).shuffle().batch(64)
+    return numbered(tmp_path, [3000, 2000]).shuffle(seed=0).batch(64)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -26,6 +28,28 @@ def test_everything_moves_but_what_is_kept(ds, device, workers):
     assert (batch["x_length"].device.type, batch["text"]) == ("cpu", ["a"])
     with pytest.raises(rio.SchemaError, match="nearest names are 'x_length'"):
         next(iter(rio.Loader(ds, device, keep_on_cpu=["x_lengths"])))
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=gpu)])
+def test_objects_move_and_keep_their_types(ds, device):
+    class Tagged(torch.Tensor):
+        pass
+
+    class Holder:
+        def to(self, device):
+            self.device = device
+
+    Frozen = dataclasses.make_dataclass("Frozen", ["x", "x_length"], frozen=True, slots=True)
+
+    def wrap(batch):
+        packed = torch.nn.utils.rnn.pack_padded_sequence(batch["x"], batch["x_length"], True, enforce_sorted=False)
+        counts = collections.defaultdict(list, id=batch["id"].as_subclass(Tagged))
+        return Frozen(batch["x"], batch["x_length"]), packed, counts, Holder()
+
+    frozen, packed, counts, holder = next(iter(rio.Loader(ds.map(wrap), device, keep_on_cpu=["x_length"])))
+    assert {t.device.type for t in (frozen.x, packed.data, packed.sorted_indices, counts["id"], holder)} == {device}
+    assert {t.device.type for t in (frozen.x_length, packed.batch_sizes)} == {"cpu"}
+    assert (type(counts["id"]), counts["other"]) == (Tagged, [])
 
 
 @gpu

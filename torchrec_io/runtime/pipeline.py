@@ -96,9 +96,10 @@ class Pipeline:
 
     def terms(self, share: Share, start: Position, size: int = 1, goes_on: bool = False) -> Terms:
         """Those of a pass from `start`, in items of `size` steps."""
-        plan, poorest = self.plan, share._replace(rank=share.world - 1)
+        poorest = share._replace(rank=share.world - 1)
         is_split = self.settings.shuffled and share.world > 1
         with self.kept_generators():
+            plan = self.plan
             # Counting the steps of a mix's later laps would mean drawing and sorting them all.
             need = None if plan.varies and self.settings.laps != 1 else plan.left(start, poorest)
             room = plan.steps(plan.rebase(start.beginning(), poorest), poorest).count if is_split else 0

@@ -31,27 +31,21 @@ class _Sealed:
         self.content = content
 
 
-def is_sending() -> bool:
-    """Whether this is a worker that can lend memory. From then on, it makes its batches in slots."""
-    return get_worker_info() is not None and slots.start_lending()
-
-
-def sealed(item: Any) -> Any:
-    """Any item that only the queue will see, marked for our way of sending."""
-    return _Sealed(item) if is_sending() else item
-
-
 class _Sealing:
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self.collate = collate
 
     def __call__(self, data: Any) -> Any:
-        return sealed(self.collate(data))
+        return _Sealed(self.collate(data))
 
 
 def seal_results() -> None:
-    """In a worker, have what its own fetcher makes from now on sent our way. No user's code comes after that."""
-    if is_sending() and (fetcher := worker_fetcher()) and type(fetcher.collate_fn) is not _Sealing:
+    """In a worker that can lend memory, make batches in slots from now on, and send what its fetcher makes our way.
+
+    No code of users' comes after that fetcher.
+    """
+    fetcher = get_worker_info() and worker_fetcher()
+    if fetcher and type(fetcher.collate_fn) is not _Sealing and slots.start_lending():
         fetcher.collate_fn = _Sealing(fetcher.collate_fn)
 
 
