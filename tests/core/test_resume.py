@@ -4,8 +4,10 @@ import collections
 import itertools
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import stored_states
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -156,10 +158,11 @@ def test_a_state_fits_a_copy_of_the_data_and_nothing_else(tmp_path):
             ds.shuffle(seed=0).batch(2).load_state_dict(broken)
 
 
-def test_a_state_of_version_1_still_opens(ds):
-    loader = rio.Loader(ds.shuffle(seed=7).batch(3).shard(1, 2))
-    loader.load_state_dict(VERSION_1)
-    assert steps_of(loader) == VERSION_1_REST
+@pytest.mark.parametrize("chain", stored_states.CHAINS)
+def test_a_state_of_version_1_resumes_as_it_did_when_it_was_saved(tmp_path, chain):
+    ds, found = stored_states.data(tmp_path), json.loads(Path(__file__).with_name("states_v1.json").read_text())[chain]
+    assert stored_states.resumed(ds, chain, found["state"], 1, 2) == found["on 2"]
+    assert stored_states.resumed(ds, chain, found["state"], 2, 3) == found["on 3"]
 
 
 def test_a_dataset_refuses_to_guess_where_its_workers_are(ds):
@@ -196,39 +199,6 @@ def test_stateful_dataloader(ds, options, size, set_epoch):
         loader = make()
         loader.load_state_dict(state)
         assert [steps_of(run(loader, epoch + k)) for k in (0, 1)] == [epochs[epoch][done:], epochs[epoch + 1]]
-
-
-VERSION_1 = {
-    "version": 1,
-    "epoch": 2,
-    "turn": 0,
-    "lap": 0,
-    "lanes": 2,
-    "world": 2,
-    "origin": 0,
-    "step": 1,
-    "taken": 1,
-    "finished": False,
-    "worker": None,
-    "dataset": {
-        "num_records": 23,
-        "fingerprint": "c81e60f85019268d",
-        "shuffled_by_file": False,
-        "shuffled": True,
-        "seed": 7,
-        "window_bytes": 1073741824,
-        "mix": None,
-        "packing": None,
-        "batch_size": 3,
-        "drop_last": False,
-        "budget": None,
-        "laps": 1,
-        "spanning": False,
-        "budget_padding": None,
-        "tail": "repeat",
-    },
-}
-VERSION_1_REST = [[1, 6, 14], [19, 7, 5], [0, 21]]
 
 
 def test_a_peek_at_the_only_batch_does_not_move_the_epoch_on(ds):

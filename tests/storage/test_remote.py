@@ -164,11 +164,11 @@ def test_a_cache_with_room_for_one_file_fetches_each_once(data, server, monkeypa
 def test_gzip_four_times_the_cache_is_inflated_once_an_epoch(data, cache, monkeypatch):
     size, inflated, copy = write_files(data, 48, 150, compress=True), [], staging._copy
     monkeypatch.setattr(staging, "_copy", lambda *given: inflated.append(given[2]) or copy(*given))
-    roomy = read(dataset(data).shuffle(window_bytes=size // 16).batch(16))
+    roomy = read(dataset(data).shuffle(seed=0, window_bytes=size // 16).batch(16))
     rio.storage.cache.clear()
     monkeypatch.setenv("TORCHREC_IO_CACHE_LIMIT", str(size // 4))
     with peak_size(cache) as peak:
-        assert read(dataset(data).shuffle(window_bytes=size // 16).batch(16)) == roomy
+        assert read(dataset(data).shuffle(seed=0, window_bytes=size // 16).batch(16)) == roomy
     assert sorted(roomy) == list(range(7200))
     assert size // 2 < sum(inflated) <= 1.2 * size and peak[0] <= size // 4
 
