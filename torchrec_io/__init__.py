@@ -10,55 +10,61 @@ __version__ = "0.1.0"
 # Names load on first use, so that the command line starts without torch.
 _HOMES = {
     "CorruptRecordError": "errors",
-    "CsvDataset": "datasets.text",
-    "Dataset": "datasets.base",
+    "CsvDataset": "formats.text.dataset",
+    "Dataset": "dataset",
     "Feature": "features",
-    "LibSVMDataset": "datasets.text",
+    "IndexedDataset": "dataset",
+    "LibSVMDataset": "formats.text.dataset",
     "Loader": "loader",
-    "MindRecordDataset": "datasets.mindrecord",
+    "MindRecordDataset": "formats.mindrecord.dataset",
     "PadCollate": "collate",
     "RecordError": "errors",
     "SchemaError": "errors",
-    "SequenceRecordDataset": "datasets.opennmt",
-    "TFDSDataset": "datasets.tfds",
-    "TFRecordDataset": "datasets.tfrecord",
-    "TFRecordWriter": "tfrecord.writer",
-    "TextLineDataset": "datasets.text",
-    "Vocabulary": "text.vocabulary",
-    "concat": "datasets.combine",
-    "create_sequence_records": "tfrecord.opennmt",
-    "mix": "datasets.combine",
+    "SequenceRecordDataset": "formats.kaldi.dataset",
+    "TFDSDataset": "formats.tfds.dataset",
+    "TFRecordDataset": "formats.tfrecord.dataset",
+    "TFRecordWriter": "formats.tfrecord.writer",
+    "TextLineDataset": "formats.text.dataset",
+    "Vocabulary": "formats.text.vocabulary",
+    "concat": "dataset",
+    "create_sequence_records": "formats.kaldi.opennmt",
+    "mix": "dataset",
     "pad_collate": "collate",
-    "write_sequence_record": "tfrecord.opennmt",
-    "zip": "datasets.combine",
+    "write_sequence_record": "formats.kaldi.opennmt",
+    "zip": "dataset",
 }
-_MODULES = ("collate", "convert", "explore", "lightning", "mindrecord")
+_MODULES = ("collate", "convert", "explore", "formats", "lightning", "mindrecord")
 
 __all__ = [name for name in _HOMES if name != "zip"]  # A star import must not hide the builtin.
 
 if TYPE_CHECKING:
+    from . import convert as convert
+    from . import explore as explore
+    from . import lightning as lightning
+    from . import mindrecord as mindrecord
     from .collate import PadCollate as PadCollate
     from .collate import pad_collate as pad_collate
-    from .datasets.base import Dataset as Dataset
-    from .datasets.combine import concat as concat
-    from .datasets.combine import mix as mix
-    from .datasets.combine import zip as zip
-    from .datasets.mindrecord import MindRecordDataset as MindRecordDataset
-    from .datasets.opennmt import SequenceRecordDataset as SequenceRecordDataset
-    from .datasets.text import CsvDataset as CsvDataset
-    from .datasets.text import LibSVMDataset as LibSVMDataset
-    from .datasets.text import TextLineDataset as TextLineDataset
-    from .datasets.tfds import TFDSDataset as TFDSDataset
-    from .datasets.tfrecord import TFRecordDataset as TFRecordDataset
+    from .dataset.base import Dataset as Dataset
+    from .dataset.combine import concat as concat
+    from .dataset.combine import mix as mix
+    from .dataset.combine import zip as zip
+    from .dataset.indexed import IndexedDataset as IndexedDataset
     from .errors import CorruptRecordError as CorruptRecordError
     from .errors import RecordError as RecordError
     from .errors import SchemaError as SchemaError
     from .features import Feature as Feature
+    from .formats.kaldi.dataset import SequenceRecordDataset as SequenceRecordDataset
+    from .formats.kaldi.opennmt import create_sequence_records as create_sequence_records
+    from .formats.kaldi.opennmt import write_sequence_record as write_sequence_record
+    from .formats.mindrecord.dataset import MindRecordDataset as MindRecordDataset
+    from .formats.text.dataset import CsvDataset as CsvDataset
+    from .formats.text.dataset import LibSVMDataset as LibSVMDataset
+    from .formats.text.dataset import TextLineDataset as TextLineDataset
+    from .formats.text.vocabulary import Vocabulary as Vocabulary
+    from .formats.tfds.dataset import TFDSDataset as TFDSDataset
+    from .formats.tfrecord.dataset import TFRecordDataset as TFRecordDataset
+    from .formats.tfrecord.writer import TFRecordWriter as TFRecordWriter
     from .loader import Loader as Loader
-    from .text.vocabulary import Vocabulary as Vocabulary
-    from .tfrecord.opennmt import create_sequence_records as create_sequence_records
-    from .tfrecord.opennmt import write_sequence_record as write_sequence_record
-    from .tfrecord.writer import TFRecordWriter as TFRecordWriter
 else:
 
     def __getattr__(name: str) -> Any:

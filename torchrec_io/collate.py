@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .columns import WHOLE, Column, Columns, objects, offsets_of, side_name, with_presence
+from .columns.column import WHOLE, Column, Columns, objects, offsets_of, side_name, with_presence
+from .columns.padding import Padded, Padding, pad, pad_arrays, pad_each
 from .errors import RowError, SchemaError, nearest
 from .features import Feature
-from .padding import Padded, Padding, pad, pad_arrays, pad_each
-from .runtime.transport import seal_results
 
 __all__ = ["PadCollate", "pad_collate"]
 
@@ -49,7 +48,6 @@ class PadCollate:
     def __call__(self, records: Sequence[Any]) -> Any:
         if not len(records):
             raise ValueError("cannot collate an empty batch")
-        seal_results()
         with _rows_of_a_batch():
             return self._collate(list(records), self.features)
 

@@ -43,6 +43,10 @@ class SchemaError(RecordError):
     """An intact record that does not fit the features asked for."""
 
 
+class NotExampleError(SchemaError):
+    """A TFRecord payload that can be read only as bytes."""
+
+
 class RowError(Exception):
     """A fault in one row of a block. The source that read the block turns it into a `RecordError` with a place."""
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .lazy import lazy
+from ._support.lazy import lazy
 
 Shape: TypeAlias = "tuple[int | None, ...]"
 

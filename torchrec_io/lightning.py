@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .datasets.base import Dataset
+from .dataset.base import Dataset
 from .loader import Loader
 from .plan.position import Position
 from .runtime.ranks import live_rank

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from .arguments import whole_number
-from .datasets.base import Dataset
+from ._compat.callers import is_lightning_saving, is_peek
+from ._support.arguments import whole_number
+from .dataset.base import Dataset
 from .features import as_names
 from .plan.permute import key_of
 from .plan.plan import Turns
 from .plan.position import Position
 from .plan.state import Saved, from_state, to_state
 from .plan.steps import Share
-from .runtime.callers import is_lightning_saving, is_peek
 from .runtime.device import Transfer
 from .runtime.iterator import Block, Blocks, Progress, items_of, read_blocks
 from .runtime.passes import Choice, Passes

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from torchrec_io.tfrecord.source import TFRecordSource
+from torchrec_io.formats.tfrecord.source import TFRecordSource
 
 from .. import environments
 from ..tfrecord.suite import folder_of

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchrec_io.tfrecord.source import TFRecordSource
+from torchrec_io.formats.tfrecord.source import TFRecordSource
 
 from ..harness import DATA, Result, best, compare, each_interface, generated, measure
 from . import workloads

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchrec_io as rio
-from torchrec_io.machine import usable_cores
+from torchrec_io._support.machine import usable_cores
 from torchrec_io.plan.order import Layout
 from torchrec_io.plan.plan import Plan, Position, Settings, Turns
 from torchrec_io.plan.steps import Share

@@ -10,7 +10,7 @@ import numpy as np
 from support import framed, write_numbered
 
 import torchrec_io as rio
-from torchrec_io.tfrecord.writer import TFRecordWriter
+from torchrec_io.formats.tfrecord.writer import TFRecordWriter
 
 
 def records(run, *files):

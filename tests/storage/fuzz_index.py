@@ -21,9 +21,9 @@ import numpy as np
 from isal import isal_zlib
 
 from torchrec_io import RecordError, TFRecordWriter
+from torchrec_io.formats.tfrecord.source import TFRecordSource
 from torchrec_io.storage import cache
 from torchrec_io.storage.arrays import read_arrays, write_arrays
-from torchrec_io.tfrecord.source import TFRecordSource
 
 SUMMARY = rb': "{\"features\": [], \"damaged\": []}"'
 ODD_NUMBERS = [-1, 0, 1, 15, 16, 2**31, 2**32, 2**62, 2**63 - 1, -(2**63)]

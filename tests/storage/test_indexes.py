@@ -9,8 +9,8 @@ from fuzz_index import fuzz
 from storage_support import FEATURES, read, write_files
 
 import torchrec_io as rio
+from torchrec_io.formats.tfrecord.source import TFRecordSource
 from torchrec_io.storage import cache
-from torchrec_io.tfrecord.source import TFRecordSource
 
 
 @pytest.fixture

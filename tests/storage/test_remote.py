@@ -362,7 +362,7 @@ def test_an_index_saved_in_a_bucket_serves_another_machine(data, bucket, s3_opti
     assert path.startswith(f"{url}/.torchrec_io-")
     rio.storage.cache.clear()
     with monkeypatch.context() as patch:
-        patch.setattr("torchrec_io.tfrecord.source.TFRecordSource.scan", None)
+        patch.setattr("torchrec_io.formats.tfrecord.source.TFRecordSource.scan", None)
         assert read(rio.TFRecordDataset(url, storage_options=s3_options).batch(8)) == list(range(150))
     write_files(data, 3, 50, compress=True, salt=1)
     assert read(rio.TFRecordDataset(bucket(), storage_options=s3_options).batch(8), 1) == list(range(150))

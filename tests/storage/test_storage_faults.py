@@ -19,9 +19,9 @@ from storage_support import FEATURES, in_child, our_threads, read, start_child, 
 from support import ROOT, example, framed, ints, masked
 
 import torchrec_io as rio
+from torchrec_io.formats.tfrecord.source import TFRecordSource
 from torchrec_io.storage import cache as store
 from torchrec_io.storage import compression, readahead
-from torchrec_io.tfrecord.source import TFRecordSource
 
 
 def shrink(path, other):
@@ -215,7 +215,7 @@ def test_eight_processes_on_an_empty_cache_scan_each_file_once(data, tmp_path, s
 READ_ONLY = """
 import os, sys, numba, numpy as np
 from torchrec_io.storage import cache
-from torchrec_io.tfrecord.source import TFRecordSource
+from torchrec_io.formats.tfrecord.source import TFRecordSource
 if os.getuid() == 0:  # Root may write anywhere, so keep only its right to read.
     import ctypes
     libc, read_anything = ctypes.CDLL(None), 1 << 2
@@ -310,9 +310,9 @@ def test_read_ahead_asks_for_every_piece_of_cold_records_only(data, monkeypatch)
     monkeypatch.setattr(readahead, "_advise", lambda paths, starts, size: asked.extend(zip(paths, starts)))
     ids = np.array([17, 2, 3])
     monkeypatch.setattr(readahead, "_any_absent", lambda *_: False)
-    source.prefetch(ids)
+    source.fetcher.prefetch(ids)
     assert not asked and not our_threads()
     monkeypatch.setattr(readahead, "_any_absent", lambda *_: True)
-    source.prefetch(ids)
+    source.fetcher.prefetch(ids)
     wait_until(lambda: not our_threads())
     assert [start >> 17 for _, start in asked] == [*range(4, 10), *range(16, 19)]

@@ -14,17 +14,17 @@ from typing import Any
 import click
 import numpy as np
 
+from .._support.machine import usable_cores
+from .._support.progress import progress_bar
 from ..errors import CorruptRecordError, Place, RecordError
 from ..explore.overview import files_of
 from ..explore.tables import counted
-from ..machine import usable_cores
-from ..progress import progress_bar
+from ..formats.files import FileSource
+from ..formats.tfrecord import framing
+from ..formats.tfrecord.writer import TFRecordWriter
 from ..sources.base import Source
-from ..sources.files import FileSource
 from ..storage.compression import open_plain
 from ..storage.paths import DataFile, find_files
-from ..tfrecord import framing
-from ..tfrecord.writer import TFRecordWriter
 from .converting import Target
 from .inputs import Input
 from .output import near, say, write_json

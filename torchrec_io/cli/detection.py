@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import CorruptRecordError, Place
-from ..mindrecord import header
+from ..formats.mindrecord import header
+from ..formats.tfrecord import finding, framing
 from ..storage.paths import DataFile, find_files
 from ..storage.sides import NOT_DATA
-from ..tfrecord import finding, framing
 
 _NOT_DATA = (*NOT_DATA, "*.db", "*.scp", "*.spec", "*.array_record*")
 _LOOKED_AT = 8

@@ -11,19 +11,19 @@ from typing import Any
 
 import click
 
-from ..lazy import lazy
+from .._support.lazy import lazy
 from ..sources.base import Source
 from ..storage.paths import find_files
 from .detection import detect
 
 _SOURCES = {
-    "tfrecord": "torchrec_io.tfrecord.source:TFRecordSource",
-    "mindrecord": "torchrec_io.mindrecord.source:MindRecordSource",
-    "tfds": "torchrec_io.tfds.source:TFDSSource",
-    "csv": "torchrec_io.text.csv:CsvSource",
-    "libsvm": "torchrec_io.text.libsvm:LibSVMSource",
-    "text": "torchrec_io.text.lines:TextLineSource",
-    "kaldi": "torchrec_io.cli.archives:KaldiSource",
+    "tfrecord": "torchrec_io.formats.tfrecord.source:TFRecordSource",
+    "mindrecord": "torchrec_io.formats.mindrecord.source:MindRecordSource",
+    "tfds": "torchrec_io.formats.tfds.source:TFDSSource",
+    "csv": "torchrec_io.formats.text.csv:CsvSource",
+    "libsvm": "torchrec_io.formats.text.libsvm:LibSVMSource",
+    "text": "torchrec_io.formats.text.lines:TextLineSource",
+    "kaldi": "torchrec_io.formats.kaldi.source:KaldiSource",
 }
 
 
@@ -48,8 +48,8 @@ class Input:
         """The records of each split, if this is a TFDS directory."""
         if self.kind != "tfds":
             return {}
-        from ..tfds.metadata import read_json
-        from ..tfds.splits import read_splits
+        from ..formats.tfds.metadata import read_json
+        from ..formats.tfds.splits import read_splits
 
         (info,) = find_files(f"{self.files[0].rstrip('/')}/dataset_info.json", (), self.storage_options)
         return {name: sum(s.records for s in shards) for name, shards in read_splits(read_json(info), info).items()}

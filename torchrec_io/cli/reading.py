@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..columns import to_records
-from ..errors import SchemaError
+from ..columns.column import to_records
+from ..errors import NotExampleError, SchemaError
 from ..explore import view
-from ..explore.overview import Overview, files_of, is_not_example, overview
+from ..explore.overview import Overview, files_of, overview
 from ..explore.statistics import describe
 from ..explore.tables import byte_size, counted
 from ..sources.base import Source
@@ -89,7 +89,7 @@ def index(given: Input, save: bool, as_json: bool) -> None:
     layout = source.layout
     for first in np.unique(layout.firsts[:-1][layout.counts > 0]).tolist():  # Some formats index a file on first use.
         source.place(first)
-    saved, files = source.save_index() if save else [], files_of(source)
+    saved, files = [path for leaf in source.leaves() if save for path in leaf.save_index()], files_of(source)
     if as_json:
         write_json([{"format": given.kind, "records": len(source), "files": len(files), "saved": saved}])
         return
@@ -106,7 +106,7 @@ def _opened(given: Input, part: Callable[[Source], Source]) -> Source:
         if source.features or not len(source):
             return source
     except SchemaError as error:
-        if given.kind != "tfrecord" or given.features or not is_not_example(error):
+        if given.kind != "tfrecord" or given.features or not isinstance(error, NotExampleError):
             raise
     warnings.warn("the payloads are not Examples, so they are taken as bytes", stacklevel=1)
     return part(given.as_payloads().open())

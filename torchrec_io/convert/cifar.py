@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..columns import objects
+from ..columns.column import objects
 from ..errors import CorruptRecordError, Place
 from .pickled import read_pickled_dict
 from .records import Converted, converter_for

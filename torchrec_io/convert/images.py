@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..columns import objects
+from ..columns.column import objects
 from ..errors import CorruptRecordError, Place, SchemaError
 from ..features import as_names
 from .records import Converted, converter_for

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from .._support.progress import progress_bar
 from ..errors import Place, RecordError, SchemaError
-from ..progress import progress_bar
+from ..formats.kaldi.ark import read_archive
+from ..formats.kaldi.opennmt import as_matrix, as_record, open_writer
+from ..formats.text.lines import TextLineSource
 from ..storage.atomic import PendingFiles
 from ..storage.paths import NOT_DATA, Files, find_files
-from ..text.ark import read_archive
-from ..text.lines import TextLineSource
-from ..tfrecord.opennmt import as_matrix, as_record, open_writer
 
 _BLANKS = re.compile(r"[ \t]+")
 

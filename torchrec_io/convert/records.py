@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..columns import Column, Columns
+from ..columns.column import Column, Columns
 from ..errors import SchemaError
 from ..features import Feature
-from ..mindrecord import storing
-from ..mindrecord.database import indexable
-from ..mindrecord.schema import NAME, schema_as_json
-from ..mindrecord.writer import FileWriter
-from ..sources.base import Derived, Source
+from ..formats.mindrecord import storing
+from ..formats.mindrecord.database import indexable
+from ..formats.mindrecord.schema import NAME, schema_as_json
+from ..formats.mindrecord.writer import FileWriter
+from ..formats.tfrecord.reduce import is_listed
+from ..formats.tfrecord.source import TFRecordSource
+from ..formats.tfrecord.writer import TFRecordWriter
+from ..sources.base import Source
+from ..sources.subsets import Subset
 from ..storage.runs import Runs
-from ..tfrecord.reduce import is_listed
-from ..tfrecord.source import TFRecordSource
-from ..tfrecord.writer import TFRecordWriter
 from .inputs import source_of
 from .results import features_of, first_values, read, values_of
 
@@ -94,19 +95,19 @@ def converter_for(format: str) -> Any:
 # TFRecord
 
 
-def _payloads_of(source: Source) -> tuple[Source | None, list[Derived]]:
+def _payloads_of(source: Source) -> tuple[Source | None, list[Subset]]:
     """If the records are whole Examples from TFRecord files: their payloads, and the subsets that lead to those."""
     subsets = []
-    while isinstance(source, Derived) and (type(source).draw, type(source).read) == (Derived.draw, Derived.read):
+    while isinstance(source, Subset):
         subsets.append(source)
         source = source.parent
     if type(source) is TFRecordSource and (source.request is None or not source.request.named):
-        return TFRecordSource(source.files, None, source.skip_damaged), subsets
+        return source.undecoded(), subsets
     return None, []
 
 
 def _is_tfrecord(source: Source) -> bool:
-    return isinstance(source, TFRecordSource) or any(map(_is_tfrecord, source.parents))
+    return any(isinstance(leaf, TFRecordSource) for leaf in source.leaves())
 
 
 def _for_example(column: Column, feature: Feature) -> Any:

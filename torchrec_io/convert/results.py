@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..columns import WHOLE, Column, Columns
+from ..columns.column import WHOLE, Column, Columns
+from ..columns.values import as_array, is_tensor
 from ..errors import SchemaError
 from ..features import Feature, feature_like
 from ..sources.base import Source
-from ..values import as_array, is_tensor
 
 _LISTS = (list, tuple, range)
 

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..columns import Column, Columns, objects
+from ..columns.column import Column, Columns, objects
 from ..errors import Place
 from ..features import Feature, feature_like
 from ..plan.order import Layout
-from ..sources.base import Names, Source, digest
+from ..sources.base import Origin, digest
 
 
-class Table(Source):
+class Table(Origin):
     """Arrays with a row for each record. `loaders` turn a row of theirs into `bytes` only when it is read.
 
     Args:
@@ -45,9 +45,9 @@ class Table(Source):
     def fingerprint(self) -> str:
         return digest(self.features, self._layout.count, self._layout.size)
 
-    def read(self, ids: np.ndarray, names: Names = None) -> Columns:
+    def load(self, ids: np.ndarray, names: Sequence[str]) -> Columns:
         columns = {}
-        for name in self._arrays if names is None else names:
+        for name in names:
             values, load = self._arrays[name][ids], self._loaders.get(name)
             columns[name] = Column(objects(list(map(load, values))) if load else values)
         return columns

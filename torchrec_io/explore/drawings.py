@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..arguments import whole_number
+from .._support.arguments import whole_number
 from ..errors import printable, unknown_feature
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from ..datasets.base import Dataset
+    from ..dataset.base import Dataset
 
 _COLOURS = ("#8ec1e6", "#f5b870", "#8fd3b6", "#e0a9cb", "#e8df7a", "#b9aee8")
 _SEQUENCE_COLOURS = ("#2b7bba", "#8ec1e6")

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arguments import whole_number
-from ..columns import WHOLE, Column, Columns, objects, to_records
+from .._support.arguments import whole_number
+from ..columns.column import WHOLE, Column, Columns, objects, to_records
 from ..features import Feature, feature_like
 from ..plan.buckets import TokenBudget
 from ..plan.order import Layout

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..columns import side_name
+from ..columns.column import side_name
 from ..plan.plan import Settings
 from ..sources.base import Source
-from .overview import Overview, method_of, overview
+from .overview import Overview, overview
 from .pictures import thumbnails
 from .tables import byte_size, clipped, counted, faint, html_page, lines, text_page, unbroken
 from .values import short, type_of
@@ -112,5 +112,5 @@ def _steps(source: Source, settings: Settings) -> list[str]:
 def _methods(source: Source) -> Iterator[str]:
     if len(source.parents) == 1:
         yield from _methods(source.parents[0])
-    if method := method_of(source):
+    if method := source.method:
         yield method

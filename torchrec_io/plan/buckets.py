@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..columns import offsets_of, owner
+from ..columns.column import offsets_of, owner
 from .order import Draw, Layout, Order
 from .permute import permute_within
 from .steps import split_batches

@@ -12,7 +12,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ..columns import offsets_of, owner
+from ..columns.column import offsets_of, owner
 from .order import Draw, Layout, Order, groups
 
 

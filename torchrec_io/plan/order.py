@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..columns import offsets_of, owner
-from ..lazy import lazy
+from .._support.lazy import lazy
+from ..columns.column import offsets_of, owner
 from .permute import key_of, permute, permute_blocks, permute_within
 
 DEFAULT_WINDOW = 1 << 30

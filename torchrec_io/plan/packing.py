@@ -8,32 +8,11 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from ..columns import offsets_of, ranges
+from ..columns.column import offsets_of, ranges
 from .permute import permute_within
-
-
-@dataclass(frozen=True)
-class Packing:
-    """Features of equal length to pack, the size of a row, and whether a longer sequence is cut into several."""
-
-    names: tuple[str, ...]
-    size: int
-    split: bool = False
-    pad_value: float = 0
-
-
-class Pieces(NamedTuple):
-    """Piece i is `lengths[i]` steps from `starts[i]` of a record `totals[i]` long; `rows` cuts them into rows."""
-
-    starts: np.ndarray
-    lengths: np.ndarray
-    totals: np.ndarray
-    rows: np.ndarray
 
 
 def lay_out_rows(
@@ -101,7 +80,7 @@ def _fills(left: dict[int, int], lengths: list[int], below: int, room: int) -> b
     return lengths[0] < other < lengths[below] and left.get(other, 0) > 0
 
 
-class Rows:
+class PackedRows:
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
         self._arrays = arrays
         self.region_counts = arrays["region_rows"]

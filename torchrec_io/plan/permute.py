@@ -6,9 +6,9 @@ import hashlib
 
 import numpy as np
 
-from ..native.jit import I64, I64Out, helper, kernel
-from ..native.memory import leading_zeros, multiply, shift_right
-from ..native.search import find_cell
+from .._native.jit import I64, I64Out, helper, kernel
+from .._native.memory import leading_zeros, multiply, shift_right
+from .._native.search import find_cell
 
 
 def key_of(*parts: object) -> int:

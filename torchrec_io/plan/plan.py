@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..columns.packing import Packing, Pieces
 from .buckets import Buckets, TokenBudget, sort_into_buckets
 from .mixing import Mix, Mixture
 from .order import DEFAULT_WINDOW, Draw, Layout, Order, groups
-from .packing import Packing, Pieces, Rows, lay_out_rows
+from .packing import PackedRows, lay_out_rows
 from .permute import key_of
 from .position import Position
 from .steps import FixedSteps, ListedSteps, Share, Steps
@@ -278,11 +279,11 @@ class Plan:
             lambda arrays: Buckets(arrays, budget.rows_multiple_of, self.settings.shuffled),
         )
 
-    def _rows(self, draw: Draw) -> Rows:
+    def _rows(self, draw: Draw) -> PackedRows:
         packing = self.settings.packing
         assert packing
 
         def lengths(slots: np.ndarray) -> np.ndarray:
             return self._facts.lengths(packing.names[0], self._records(slots, draw))
 
-        return self._templated(draw, lambda: lay_out_rows(self._regions(), lengths, packing.size), Rows)
+        return self._templated(draw, lambda: lay_out_rows(self._regions(), lengths, packing.size), PackedRows)

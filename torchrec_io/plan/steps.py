@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from ..columns import ranges
+from ..columns.column import ranges
 
 Tail = Literal["repeat", "mask", "drop", "uneven"]
 TAILS = ("repeat", "mask", "drop", "uneven")

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._native.jit import I64, kernel
+from .._native.memory import bytes_at
+from .._native.memory import copy as copy_bytes
 from ..errors import unknown_feature
-from ..native.jit import I64, kernel
-from ..native.memory import bytes_at
-from ..native.memory import copy as copy_bytes
 
 
 class _Copy(NamedTuple):

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
+from .._compat.callers import FETCHER
 from ..collate import PLAIN, PadCollate, is_stacked, pad_collate
-from ..columns import Columns, concatenate, slice_columns, to_records
-from .callers import FETCHER
+from ..columns.column import Columns, concatenate, slice_columns, to_records
 from .transport import seal_results
 
 _ROW_BITS = 32

@@ -16,9 +16,9 @@ from torch.utils.data import get_worker_info
 from ..plan.plan import Turns, Work
 from ..plan.position import Position
 from ..plan.steps import Share
-from .lookahead import announced
+from .lookahead import Lookahead
 from .pacing import Pacer
-from .pipeline import Make, Pipeline, Rows
+from .pipeline import FromColumns, Make, Pipeline
 from .threads import map_ahead
 
 _STEPS_TO_A_DEVICE = 8
@@ -129,7 +129,7 @@ def read_blocks(
     share: Share,
     turns: Turns,
     finish: Callable[[list[Any]], list[Any]] | None = None,
-    rows: Rows | None = None,
+    rows: FromColumns | None = None,
 ) -> Blocks:
     """One worker's part of a pass. `finish` runs on items in the thread that made them.
 
@@ -175,7 +175,8 @@ def read_blocks(
         pacer.note(len(work.ids), len(work.steps), time.thread_time() - began)
         return blocks
 
-    works = announced(plan.walk(start, share, turns), source, plan.order, share.world * turns.workers, pacer.least)
+    lookahead = Lookahead(source, plan.order, share.world * turns.workers)
+    works = lookahead.announced(plan.walk(start, share, turns), pacer.least)
     queue = (part for work in works for part in work.cut(pacer.steps))
     for work in itertools.islice(queue, 1):  # A peek, or a pass of one step, needs no threads.
         with pipeline.kept_generators() if waits else contextlib.nullcontext():
@@ -186,7 +187,7 @@ def read_blocks(
                 for blocks in results:
                     yield from blocks
         finally:
-            source.end_lap(last=True)
+            lookahead.end_lap(last=True)
 
 
 def _warn_of_repeats(repeated: int, share: Share) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 
-from ..machine import usable_cores
+from .._support.machine import usable_cores
 from ..plan.order import Order
 
 # Long enough to make the cost of handing over a task small, and short enough to stay in cache. A worker hands over

@@ -12,23 +12,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._support.lazy import lazy, without_lazy
 from ..collate import PLAIN, PadCollate
-from ..columns import Column, Columns, side_name, to_records
+from ..columns.column import Column, Columns, side_name, to_records
+from ..columns.packing import cumulative_lengths, pack_rows
 from ..errors import RowError, SchemaError, printable
 from ..features import Feature
-from ..lazy import lazy, without_lazy
-from ..packed import cumulative_lengths, pack_rows
 from ..plan.order import Layout
 from ..plan.permute import key_of
 from ..plan.plan import Plan, Settings, Work
 from ..plan.position import Position, Terms
 from ..plan.steps import Share, Tail
 from ..sources.base import Source, digest
+from ..sources.reading import Ask
 from ..sources.transforms import Map, named
 from ..storage.scratch import Memo
 from .passes import Chain
 
-Rows = Callable[[Columns, int], list[Any]]
+FromColumns = Callable[[Columns, int], list[Any]]
 Make = Callable[[int, int], list[Any]]
 """Gives the items of the steps from a first to a stop, and runs users' maps for just those."""
 
@@ -88,7 +89,7 @@ class Pipeline:
         return f"the dataset of {printable(next(self._paths(), 'no file'))}"
 
     def _paths(self) -> Iterator[str]:
-        return (file.path for source in self.source.lineage() for file in getattr(source, "files", ()))
+        return (file.path for leaf in self.source.leaves() for file in leaf.files)
 
     def chain(self, share: Share) -> Chain:
         family = digest(self.location, self.source.fingerprint, share.rank, share.world) if self.is_unseeded else None
@@ -145,18 +146,21 @@ class Pipeline:
             "tail": self.tail,
         }
 
-    def stage(self, work: Work, rows: Rows | None = None) -> Make:
+    def stage(self, work: Work, rows: FromColumns | None = None) -> Make:
         """Do all for these steps that needs no code of users'. `rows` makes the items from columns, if it is given."""
+        staged = self.source.stage(Ask(work.ids, work.seeds))
         if not self.source.has_maps:
-            columns = self.source.draw(work.ids, None, work.seeds)
+            columns = staged.columns(0, len(work.ids))
             items = rows(self._marked(columns, work), len(work.ids)) if rows else self._items(columns, work)
-            return lambda first, stop: self._mapped(items[first:stop], work, first)
+            return lambda first, stop: self._mapped(
+                items if stop - first == len(items) else items[first:stop], work, first
+            )
         if self.has_records and self.tail != "mask":
-            return self.source.stage_records(work.ids, work.seeds)
-        staged, edges = self.source.stage(work.ids, None, work.seeds), work.edges
+            return staged.records()
+        edges = work.edges.tolist()
 
         def make(first: int, stop: int) -> list[Any]:
-            items = self._items(staged(int(edges[first]), int(edges[stop])), work.part(first, stop))
+            items = self._items(staged.columns(edges[first], edges[stop]), work.part(first, stop))
             return self._mapped(items, work, first)
 
         return make

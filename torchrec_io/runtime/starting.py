@@ -9,11 +9,12 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from .._compat import callers
 from ..plan.plan import Turns
 from ..plan.position import LOOK, Position, Terms
 from ..plan.steps import Share
 from ..sources.base import digest
-from . import callers, working
+from . import working
 from .agreement import Agreement, can_compare
 from .iterator import Blocks, Progress, with_calls
 from .passes import Chain, Pass, Passes, clock

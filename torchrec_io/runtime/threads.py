@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import collections
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable
@@ -68,7 +69,9 @@ def map_ahead(
         for task in tasks:
             threads, ahead, helps = room()
             if len(pool) < threads:
-                pool.append(threading.Thread(target=serve, name=_NAME, daemon=True))
+                pool.append(
+                    threading.Thread(target=contextvars.copy_context().run, args=(serve,), name=_NAME, daemon=True)
+                )
                 pool[-1].start()
             pending.append(SimpleQueue())
             inbox.put((task, pending[-1]))

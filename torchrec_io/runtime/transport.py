@@ -17,8 +17,9 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from .. import slots
-from .callers import worker_fetcher
+from .._compat.callers import worker_fetcher
+from ..columns.memory import allocator
+from . import slots
 
 _INLINE = 16 << 10  # Up to this size the queue's pipe is quicker.
 _ALIGNMENT = 64
@@ -47,6 +48,7 @@ def seal_results() -> None:
     fetcher = get_worker_info() and worker_fetcher()
     if fetcher and type(fetcher.collate_fn) is not _Sealing and slots.start_lending():
         fetcher.collate_fn = _Sealing(fetcher.collate_fn)
+        allocator.set(slots.empty)
 
 
 class _Pickler(pickle.Pickler):

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
+from .._compat import callers
 from ..plan.position import LOOK, Position, Terms
 from ..storage.scratch import Scratch
-from . import callers
 from .agreement import Agreement, can_compare
 from .passes import Choice, Pass, Passes, families, owners
 from .ranks import live_rank

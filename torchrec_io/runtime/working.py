@@ -6,6 +6,7 @@ import contextlib
 import glob
 import itertools
 import json
+import multiprocessing
 import os
 import threading
 from dataclasses import astuple, replace
@@ -13,9 +14,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from .._compat import callers
 from ..plan.permute import key_of
 from ..plan.position import Position
-from . import callers, watching
+from ..storage import scratch
+from . import watching
 from .passes import Choice, Passes, clock, families, family_of
 from .watching import Launch, watch_launch
 
@@ -38,6 +41,14 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
+def _main_pid() -> int:
+    parent = multiprocessing.parent_process()
+    return parent.pid if parent and parent.pid and get_worker_info() else os.getpid()
+
+
+scratch.main_pid = _main_pid
 
 
 class Visit:

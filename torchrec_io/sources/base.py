@@ -5,22 +5,20 @@ from __future__ import annotations
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar, Protocol, Self, final
 
 import numpy as np
 
-from ..columns import WHOLE, Columns, slice_columns, to_records
-from ..cuts import Cut, joined
+from .._support.lazy import lazy, without_lazy
+from .._support.progress import progress_bar
+from ..columns.column import WHOLE, Columns
+from ..columns.cuts import joined
 from ..errors import Place, RowError, SchemaError, unknown_feature
 from ..features import Feature
-from ..lazy import lazy, without_lazy
 from ..plan.order import Layout
-from ..progress import progress_bar
+from ..storage.datafile import DataFile
 from ..storage.scratch import Memo
-
-Names = Sequence[str] | None
-Staged = Callable[[int, int], Columns]
-"""Gives the rows from a start to a stop, and runs users' maps on just those."""
+from .reading import Ask, Names, Staged
 
 _BLOCK_BYTES = 4 << 20
 _BLOCK_RECORDS = 8192
@@ -28,6 +26,15 @@ _BLOCK_RECORDS = 8192
 
 class Source(ABC):
     """Records by number. A source is immutable, picklable and thread-safe, and opens nothing until it is asked."""
+
+    method: ClassVar[str | None] = None
+    """The method of `Dataset` that makes it, or None if it stands for a format's files."""
+
+    format: ClassVar[str] = "records"
+    """What users call that format."""
+
+    is_self_describing: ClassVar[bool] = False
+    """Whether that format tells the count and the features without a scan."""
 
     def __init__(self, *parents: Source) -> None:
         self.parents = parents
@@ -58,63 +65,57 @@ class Source(ABC):
         """Tells these records from others, and is the same for a copy of the data."""
 
     @abstractmethod
-    def read(self, ids: np.ndarray, names: Names = None) -> Columns:
-        """These features (or all) of these records, in this order. The columns share memory with no other read."""
+    def stage(self, ask: Ask) -> Staged:
+        """Do all of a read that needs no code of users'. The columns share memory with no other read."""
 
     @abstractmethod
     def place(self, record: int) -> Place | None:
         """Where a record is stored, for an error message."""
 
-    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
-        """`read`, with a seed for each record in case a map wants random numbers."""
-        return self.read(ids, names)
+    @abstractmethod
+    def origins(self, ids: np.ndarray) -> Iterator[tuple[Origin, np.ndarray]]:
+        """Where these records come from, with their numbers there."""
 
-    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
-        """`draw` in two halves: all that needs no code of users' now, and the rest when rows are asked for."""
+    @final
+    def read(self, ids: np.ndarray, names: Names = None) -> Columns:
+        return self.answer(Ask(ids, ids, names))
+
+    @final
+    def answer(self, ask: Ask) -> Columns:
+        return self.stage(ask).columns(0, len(ask.ids))
+
+    @final
+    def staged_with(self, read: Callable[[Ask], Columns], ask: Ask) -> Staged:
+        """For a read that cannot be done in two halves: all of it now, or all of it later if it runs maps."""
         if self.has_maps:
-            return lambda start, stop: self.draw(ids[start:stop], names, seeds[start:stop])
-        columns = self.draw(ids, names, seeds)
-        return lambda start, stop: columns if stop - start == len(ids) else slice_columns(columns, start, stop)
+            return Staged(lambda start, stop: read(ask.of(slice(start, stop))))
+        return Staged.ready(read(ask), len(ask.ids))
 
-    def stage_records(self, ids: np.ndarray, seeds: np.ndarray) -> Callable[[int, int], list[Any]]:
-        """`stage`, for whole records."""
-        if self.has_maps:
-            staged = self.stage(ids, None, seeds)
-            return lambda start, stop: to_records(staged(start, stop))
-        records = to_records(self.draw(ids, None, seeds))
-        return lambda start, stop: records[start:stop]
-
-    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
-        """`draw`, with only some steps of some features. A source that can avoid reading the others overrides it."""
-        is_new = np.append(True, (ids[1:] != ids[:-1]) | self.has_maps)
+    @final
+    def cut_afterwards(self, ask: Ask) -> Columns:
+        """For a source that cannot avoid reading the steps that are not wanted."""
+        assert ask.cut
+        is_new = np.append(True, (ask.ids[1:] != ask.ids[:-1]) | self.has_maps)
         heads, rows = np.flatnonzero(is_new), is_new.cumsum() - 1
         parts = []
         for span in self.spans(len(heads)):
-            columns = self.draw(ids[heads[span]], names, seeds[heads[span]])
+            columns = self.answer(ask._replace(cut=None).of(heads[span]))
             where = slice(*rows.searchsorted([span.start, span.stop]))
             try:
-                parts.append(cut.of(where).apply(columns, rows[where] - span.start))
+                parts.append(ask.cut.of(where).apply(columns, rows[where] - span.start))
             except RowError as error:
-                raise error.at(self.place(int(ids[where][error.row]))) from None
+                raise error.at(self.place(int(ask.ids[where][error.row]))) from None
         return joined(parts)
-
-    def prefetch(self, ids: np.ndarray) -> None:  # noqa: B027
-        """A hint that records near these will be read soon. It must not wait."""
-
-    def save_index(self) -> list[str]:
-        """Write the index of each set of files beside it, and return the paths written."""
-        if not self.parents:
-            raise ValueError("this format has no index to save")
-        return [path for parent in self.parents for path in parent.save_index()]
-
-    def end_lap(self, last: bool) -> None:
-        """An iterator has been once round the data. After its last lap, or if it is dropped, prefetching stops."""
-        for parent in self.parents:
-            parent.end_lap(last)
 
     def preview(self, count: int) -> Source:
         """A source that starts with the same `count` records, and is quick to open if this one is not."""
         return self
+
+    def remade(self, **changes: Any) -> Self:
+        """A copy with other attributes, which has worked nothing out yet."""
+        other = object.__new__(type(self))
+        vars(other).update(without_lazy(self), memo=Memo(), **changes)
+        return other
 
     @lazy
     def has_maps(self) -> bool:
@@ -135,6 +136,9 @@ class Source(ABC):
         yield self
         for parent in self.parents:
             yield from parent.lineage()
+
+    def leaves(self) -> list[Origin]:
+        return [source for source in self.lineage() if isinstance(source, Origin)]
 
     def lengths(self, name: str) -> np.ndarray:
         """The size of the first axis that varies of a feature in every record."""
@@ -175,8 +179,53 @@ class Source(ABC):
                 raise unknown_feature(name, self.features)
 
 
+class Fetcher(Protocol):
+    """Gets files ready before their records are read. Unlike a source it has state, which a pass steers."""
+
+    def prefetch(self, ids: np.ndarray) -> None:
+        """A hint that records near these will be read soon. It must not wait."""
+
+    def end_lap(self, last: bool) -> None:
+        """A pass has been once round the data. After its last lap, or if it is dropped, prefetching stops."""
+
+
+class Origin(Source):
+    """A source that is made of no other. It supplies `load`, and `load_cut` if it can read some steps alone."""
+
+    files: Sequence[DataFile] = ()
+
+    @abstractmethod
+    def load(self, ids: np.ndarray, names: Sequence[str]) -> Columns: ...
+
+    def load_cut(self, ask: Ask) -> Columns:
+        return self.cut_afterwards(ask)
+
+    @property
+    def fetcher(self) -> Fetcher | None:
+        return None
+
+    @property
+    def compressions(self) -> Sequence[str | None]:
+        return ()
+
+    def save_index(self) -> list[str]:
+        """Write the index beside the files, and return the paths written."""
+        raise ValueError("this format has no index to save")
+
+    def undecoded(self) -> Source | None:
+        """The same records as bytes, if the format has a use for that."""
+        return None
+
+    def stage(self, ask: Ask) -> Staged:
+        names = list(self.features) if ask.names is None else ask.names
+        return Staged.ready(self.load_cut(ask.among(names)) if ask.cut else self.load(ask.ids, names), len(ask.ids))
+
+    def origins(self, ids: np.ndarray) -> Iterator[tuple[Origin, np.ndarray]]:
+        yield self, ids
+
+
 class Derived(Source):
-    """A source over another. By default it has the same records, and a subclass overrides what differs."""
+    """A source over others. By default it has the first one's records, and a subclass overrides what differs."""
 
     @property
     def parent(self) -> Source:
@@ -197,27 +246,24 @@ class Derived(Source):
     def parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return ids
 
-    def read(self, ids: np.ndarray, names: Names = None) -> Columns:
-        return self.draw(ids, names, ids)
+    def parent_count(self, count: int) -> int | None:
+        """How many of a parent's first records make the first `count` here, or None if that takes all of them."""
+        return count
 
-    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
-        return self.parent.draw(self.parent_ids(ids), names, seeds)
+    def stage(self, ask: Ask) -> Staged:
+        return self.parent.stage(ask._replace(ids=self.parent_ids(ask.ids)))
+
+    def origins(self, ids: np.ndarray) -> Iterator[tuple[Origin, np.ndarray]]:
+        return (found for parent in self.parents for found in parent.origins(self.parent_ids(ids)))
 
     def place(self, record: int) -> Place | None:
-        return self.parent.place(int(self.parent_ids(np.array([record]))[0]))
+        origin, ids = next(self.origins(np.array([record])))
+        return origin.place(int(ids[0]))
 
-    def prefetch(self, ids: np.ndarray) -> None:
-        self.parent.prefetch(self.parent_ids(ids))
-
-
-class Staging(Derived):
-    """A source that reads its parents ahead even if they have maps, and so defines `stage` in place of `draw`."""
-
-    @abstractmethod
-    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged: ...
-
-    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
-        return self.stage(ids, names, seeds)(0, len(ids))
+    def preview(self, count: int) -> Source:
+        needed = self.parent_count(count)
+        starts = self.parents if needed is None else tuple(parent.preview(needed) for parent in self.parents)
+        return self if starts == self.parents else self.remade(parents=starts)
 
 
 def digest(*parts: Any) -> str:

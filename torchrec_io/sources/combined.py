@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from ..columns import WHOLE, Column, Columns, concatenate, from_records, objects, offsets_of, owner, to_records
-from ..conform import conform
-from ..cuts import Cut
-from ..errors import Place, SchemaError
+from .._support.lazy import lazy
+from ..columns.column import WHOLE, Column, Columns, concatenate, from_records, objects, offsets_of, owner, to_records
+from ..columns.conform import conform
+from ..errors import SchemaError
 from ..features import Feature, unify
-from ..lazy import lazy
 from ..plan.order import Layout, groups
-from .base import Names, Source, Staged, Staging, digest
+from .base import Derived, Origin, Source, digest
+from .reading import Ask, Records, Staged
 from .subsets import Slice
 from .transforms import named
 
 
-class Zipped(Staging):
+class Zipped(Derived):
+    method = "zip"
+
     @lazy
     def layout(self) -> Layout:
         counts = [len(part) for part in self.parents]
@@ -43,35 +46,26 @@ class Zipped(Staging):
     def fingerprint(self) -> str:
         return digest("zip", *(part.fingerprint for part in self.parents))
 
-    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
-        wanted, parts = list(self.features if names is None else names), []
+    def stage(self, ask: Ask) -> Staged:
+        wanted, parts = list(self.features if ask.names is None else ask.names), []
         for number, part in enumerate(self.parents):
-            own = None if names is None else [name for name in wanted if name in part.features]
-            if own != []:
-                parts.append(part.stage(ids, own, seeds ^ number << 56))
-        return lambda *rows: {name: column for part in parts for name, column in named(part(*rows), "zip").items()}
-
-    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
-        columns = {}
-        for number, part in enumerate(self.parents):
-            if own := [name for name in names if name in part.features]:
-                columns.update(part.draw_cut(ids, own, seeds ^ number << 56, cut.among(part.features)))
-        return columns
-
-    def prefetch(self, ids: np.ndarray) -> None:
-        for part in self.parents:
-            part.prefetch(ids)
+            own = ask if ask.names is None else ask.among([name for name in wanted if name in part.features])
+            if own.names != []:
+                parts.append(part.stage(own._replace(seeds=ask.seeds ^ number << 56)).columns)
+        return Staged(lambda *rows: dict(item for part in parts for item in named(part(*rows), "zip").items()))
 
     def preview(self, count: int) -> Source:
-        starts = tuple(part.preview(count) for part in self.parents)
-        return self if starts == self.parents else Zipped(*(Slice(start, slice(count)) for start in starts))
+        start = super().preview(count)
+        return self if start is self else Zipped(*(Slice(part, slice(count)) for part in start.parents))
 
     def lengths(self, name: str) -> np.ndarray:
         self.check_names([name])
         return next((part for part in self.parents if name in part.features), self.parent).lengths(name)
 
 
-class Concatenated(Staging):
+class Concatenated(Derived):
+    method = "concat"
+
     @lazy
     def _firsts(self) -> np.ndarray:
         return offsets_of([len(part) for part in self.parents])
@@ -99,21 +93,26 @@ class Concatenated(Staging):
     def fingerprint(self) -> str:
         return digest("concat", *(part.fingerprint for part in self.parents))
 
-    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
+    def stage(self, ask: Ask) -> Staged:
         _ = self.features  # Guessing them runs maps, which is not left to the middle of a pass.
-        parts = [(part, rows, part.stage(own, names, seeds[rows])) for part, own, rows in self._by_part(ids)]
+        parts = [(part, rows, part.stage(ask.of(rows)._replace(ids=own))) for part, own, rows in self._by_part(ask.ids)]
 
         def within(start: int, stop: int) -> Iterator[tuple[Source, np.ndarray, Columns]]:
             for part, rows, staged in parts:
                 first, last = rows.searchsorted([start, stop]).tolist()
                 if first < last:
-                    yield part, rows[first:last], staged(first, last)
+                    yield part, rows[first:last], staged.columns(first, last)
 
-        return lambda start, stop: self._joined(within(start, stop))
+        def records() -> Records:
+            """After a map no schema has to be met, so each record can come straight from its part."""
+            homes: list[Any] = [None] * len(ask.ids)
+            for _, rows, staged in parts:
+                own = staged.records()
+                for number, row in enumerate(rows.tolist()):
+                    homes[row] = own, number
+            return lambda start, stop: [own(number, number + 1)[0] for own, number in homes[start:stop]]
 
-    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
-        parts = self._by_part(ids)
-        return self._joined((p, rows, p.draw_cut(own, names, seeds[rows], cut.of(rows))) for p, own, rows in parts)
+        return Staged(lambda start, stop: self._joined(within(start, stop)), records if self.has_maps else None)
 
     def _by_part(self, ids: np.ndarray) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
         """Each part that has some of the records, with its own numbers for them and their rows among `ids`."""
@@ -137,19 +136,12 @@ class Concatenated(Staging):
         back = np.concatenate(places).argsort()
         return {name: concatenate([columns[name] for columns in found]).take(back) for name in order}
 
-    def place(self, record: int) -> Place | None:
-        number = owner(self._firsts, record)
-        return self.parents[number].place(int(record - self._firsts[number]))
-
-    def prefetch(self, ids: np.ndarray) -> None:
-        for part, own, _ in self._by_part(ids):
-            part.prefetch(own)
+    def origins(self, ids: np.ndarray) -> Iterator[tuple[Origin, np.ndarray]]:
+        return (found for part, own, _ in self._by_part(ids) for found in part.origins(own))
 
     def preview(self, count: int) -> Source:
-        if all(part.preview(count) is part for part in self.parents):
-            return self
-        start = self.parent.preview(count)
-        return start if len(start) >= count else self
+        start = super().preview(count)
+        return start.parents[0] if start is not self and len(start.parents[0]) >= count else self
 
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         if any(len(part) and name in part.features and part.features[name].shape == () for part in self.parents):

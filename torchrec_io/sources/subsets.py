@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..columns import Columns, to_records
-from ..cuts import Cut
+from .._support.lazy import lazy
+from ..columns.column import Columns, to_records
 from ..errors import SchemaError
-from ..lazy import lazy
 from ..plan.order import Layout
 from ..plan.permute import key_of, permute
-from .base import Derived, Names, Source, Staged, digest
+from .base import Derived, Source, digest
+from .reading import Ask, Staged
 
 _AT_ONCE = 1 << 20
 _MOST_SKIPPED = 1000  # A preview holds the records before its own in memory too.
@@ -24,18 +24,16 @@ def _runs(count: int) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + _AT_ONCE, count)) for start in range(0, count, _AT_ONCE))
 
 
-class _Subset(Derived):
-    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
-        return self.parent.stage(self.parent_ids(ids), names, seeds)
-
-    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
-        return self.parent.draw_cut(self.parent_ids(ids), names, seeds, cut)
+class Subset(Derived):
+    """Some of the parent's records, unchanged."""
 
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         return (self.parent.lengths(name)[self.parent_ids(ids)] for ids in _runs(len(self)))
 
 
-class Slice(_Subset):
+class Slice(Subset):
+    method = "slice"
+
     def __init__(self, parent: Source, chosen: slice) -> None:
         super().__init__(parent)
         range(0)[chosen]  # Raises for a step of 0 or for bounds that are not integers.
@@ -60,15 +58,13 @@ class Slice(_Subset):
     def parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return ids * self._range.step + self._range.start
 
-    def preview(self, count: int) -> Source:
+    def parent_count(self, count: int) -> int | None:
         first, stop, step = self._chosen.start or 0, self._chosen.stop or 0, self._chosen.step or 1
-        if min(first, stop, step) < 0 or first + count * step > count + _MOST_SKIPPED:
-            return self
-        start = self.parent.preview(first + count * step)
-        return self if start is self.parent else Slice(start, self._chosen)
+        is_near = min(first, stop, step) >= 0 and first + count * step <= count + _MOST_SKIPPED
+        return first + count * step if is_near else None
 
 
-class _Chosen(_Subset):
+class _Chosen(Subset):
     """Records that are picked once, and keep their order."""
 
     @abstractmethod
@@ -89,9 +85,14 @@ class _Chosen(_Subset):
     def parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return self._ids[ids]
 
+    def parent_count(self, count: int) -> None:
+        return None
+
 
 class Split(_Chosen):
     """The records that a seeded permutation sends between two fractions of the whole."""
+
+    method = "split"
 
     def __init__(self, parent: Source, low: float, high: float, seed: int) -> None:
         super().__init__(parent)
@@ -110,20 +111,24 @@ class _Filtered(_Chosen):
     @abstractmethod
     def _failures(self, columns: Columns) -> Sequence[bool] | np.ndarray: ...
 
-    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
-        staged = super().stage(ids, names, seeds)
+    def stage(self, ask: Ask) -> Staged:
+        staged = super().stage(ask)
 
         def tested(start: int, stop: int) -> Columns:
-            columns = staged(start, stop)
+            columns = staged.columns(start, stop)
             for row in np.flatnonzero(self._failures(columns))[:1]:
                 cause = "the record passed the filter when it was scanned and fails it now, as a map before the filter"
-                raise SchemaError(f"{cause} is random. Filter first, and then map", self.place(int(ids[start + row])))
+                raise SchemaError(
+                    f"{cause} is random. Filter first, and then map", self.place(int(ask.ids[start + row]))
+                )
             return columns
 
-        return tested if self.has_maps and names is None else staged
+        return Staged(tested) if self.has_maps and ask.names is None else staged
 
 
 class Filter(_Filtered):
+    method = "filter"
+
     def __init__(self, parent: Source, keep: Callable[[Any], Any], names: Sequence[str] | None) -> None:
         super().__init__(parent)
         self._keep, self._names = keep, names
@@ -139,6 +144,8 @@ class Filter(_Filtered):
 
 
 class LengthFilter(_Filtered):
+    method = "filter_length"
+
     def __init__(self, parent: Source, name: str, least: float, most: float) -> None:
         super().__init__(parent)
         if parent.has_random_maps:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..columns import WHOLE, Column, Columns, from_records, to_records
-from ..cuts import Cut
+from .._support.lazy import lazy
+from ..columns.column import WHOLE, Column, Columns, to_records
 from ..errors import SchemaError, unknown_feature
 from ..features import Feature, feature_like
-from ..lazy import lazy
-from .base import Names, Source, Staged, Staging
+from .base import Derived, Source
+from .reading import Ask, Staged
 
 
 class Map(NamedTuple):
@@ -26,7 +26,9 @@ class Map(NamedTuple):
         return self.fn(item, np.random.default_rng([seed, self.salt])) if self.rng else self.fn(item)
 
 
-class Mapped(Staging):
+class Mapped(Derived):
+    method = "map"
+
     def __init__(self, parent: Source, fn: Callable[..., Any], rng: bool) -> None:
         super().__init__(parent)
         self._map = Map(fn, rng, len(list(parent.lineage())))
@@ -45,32 +47,28 @@ class Mapped(Staging):
         first = to_records(self.read(np.zeros(1, np.int64)))[0] if len(self) else None
         return {name: feature_like(value) for name, value in first.items()} if isinstance(first, Mapping) else {}
 
-    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
-        mapped = self.stage_records(ids, seeds, names)
-        return lambda start, stop: from_records(mapped(start, stop))
-
-    def stage_records(self, ids: np.ndarray, seeds: np.ndarray, names: Names = None) -> Callable[[int, int], list[Any]]:
-        records, numbers = self.parent.stage_records(ids, seeds), seeds.tolist()
+    def stage(self, ask: Ask) -> Staged:
+        if ask.cut:
+            return self.staged_with(self.cut_afterwards, ask)
+        records, seeds, names = self.parent.stage(ask._replace(names=None)).records(), ask.seeds.tolist(), ask.names
 
         def mapped(start: int, stop: int) -> list[Any]:
             results = []
             for row, record in enumerate(records(start, stop), start):
                 try:
-                    result = self._map(record, numbers[row])
+                    result = self._map(record, seeds[row])
                     results.append(result if names is None else {name: result[name] for name in names})
                 except Exception as error:
-                    error.add_note(f"while mapping {self.place(int(ids[row]))}")
+                    error.add_note(f"while mapping {self.place(int(ask.ids[row]))}")
                     raise
             return results
 
-        return mapped
-
-    def preview(self, count: int) -> Source:
-        start = self.parent.preview(count)
-        return self if start is self.parent else Mapped(start, self._map.fn, self._map.rng)
+        return Staged.of_records(mapped)
 
 
-class Renamed(Staging):
+class Renamed(Derived):
+    method = "rename"
+
     def __init__(self, parent: Source, mapping: Mapping[str, str]) -> None:
         super().__init__(parent)
         self._mapping = dict(mapping)
@@ -89,22 +87,20 @@ class Renamed(Staging):
     def features(self) -> dict[str, Feature]:
         return {new: self.parent.features[old] for new, old in self._old_names.items()}
 
-    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
-        old_names = self._old_names
-        staged = self.parent.stage(ids, names and [old_names[name] for name in names], seeds)
-        return lambda start, stop: self._renamed(staged(start, stop))
+    def stage(self, ask: Ask) -> Staged:
+        old_names, cut = self._old_names, ask.cut
+        cut = cut and cut._replace(names=tuple(old_names[name] for name in cut.names))
+        staged = self.parent.stage(ask._replace(names=ask.names and [old_names[name] for name in ask.names], cut=cut))
+
+        def renamed(start: int, stop: int) -> Columns:
+            columns = named(staged.columns(start, stop), "rename")
+            return {self._mapping.get(name, name): column for name, column in columns.items()}
+
+        return Staged(renamed)
 
     @property
     def class_names(self) -> dict[str, list[str]]:
         return {self._mapping.get(name, name): classes for name, classes in self.parent.class_names.items()}
-
-    def _renamed(self, columns: Columns) -> Columns:
-        return {self._mapping.get(name, name): column for name, column in named(columns, "rename").items()}
-
-    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
-        old_names = self._old_names
-        cut = cut._replace(names=tuple(old_names[name] for name in cut.names))
-        return self._renamed(self.parent.draw_cut(ids, [old_names[name] for name in names], seeds, cut))
 
     def lengths(self, name: str) -> np.ndarray:
         if len(self) and name not in self._old_names:
@@ -112,12 +108,13 @@ class Renamed(Staging):
         return self.parent.lengths(self._old_names.get(name, name))
 
     def preview(self, count: int) -> Source:
-        start = self.parent.preview(count)
-        usable = start is not self.parent and self._mapping.keys() <= start.features.keys()
-        return Renamed(start, self._mapping) if usable else self
+        start = super().preview(count)
+        return start if start is self or self._mapping.keys() <= start.parents[0].features.keys() else self
 
 
-class Enumerated(Staging):
+class Enumerated(Derived):
+    method = "enumerate"
+
     def __init__(self, parent: Source, name: str) -> None:
         super().__init__(parent)
         self._name = name
@@ -128,32 +125,20 @@ class Enumerated(Staging):
             raise SchemaError("the records have this feature already; give enumerate another name", feature=self._name)
         return {**self.parent.features, self._name: Feature("int64")}
 
-    def stage(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Staged:
-        wanted = list(self.features if names is None else names)
-        others = None if names is None else [name for name in wanted if name != self._name]
-        staged = None if others == [] else self.parent.stage(ids, others, seeds)
+    def stage(self, ask: Ask) -> Staged:
+        wanted = list(self.features if ask.names is None else ask.names)
+        others = None if ask.names is None else [name for name in wanted if name != self._name]
+        staged = None if others == [] else self.parent.stage(ask._replace(names=others))
 
         def numbered(start: int, stop: int) -> Columns:
-            columns = named(staged(start, stop), "enumerate") if staged else {}
-            return (
-                {**columns, self._name: Column(np.array(ids[start:stop], np.int64))}
-                if self._name in wanted
-                else columns
-            )
+            columns = named(staged.columns(start, stop), "enumerate") if staged else {}
+            numbers = Column(np.array(ask.ids[start:stop], np.int64))
+            return {**columns, self._name: numbers} if self._name in wanted else columns
 
-        return numbered
-
-    def draw_cut(self, ids: np.ndarray, names: Sequence[str], seeds: np.ndarray, cut: Cut) -> Columns:
-        others = [name for name in names if name != self._name]
-        columns = self.parent.draw_cut(ids, others, seeds, cut) if others else {}
-        return {**columns, **self.draw(ids, [self._name], seeds)} if self._name in names else columns
+        return Staged(numbered)
 
     def lengths(self, name: str) -> np.ndarray:
         return super().lengths(name) if name == self._name else self.parent.lengths(name)
-
-    def preview(self, count: int) -> Source:
-        start = self.parent.preview(count)
-        return self if start is self.parent else Enumerated(start, self._name)
 
 
 def named(columns: Columns, method: str) -> Columns:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from ..columns import Column, Columns, objects, offsets_of, owner, side_name
-from ..cuts import Cut, take_steps
+from .._support.lazy import lazy
+from ..columns.column import Column, Columns, objects, offsets_of, owner, side_name
+from ..columns.cuts import Cut, take_steps
 from ..errors import SchemaError, nearest
 from ..features import Feature, as_names
-from ..lazy import lazy
 from ..plan.order import Layout
-from .base import Derived, Names, Source, digest
+from .base import Derived, Origin, Source, digest
+from .reading import Ask, Staged
 from .subsets import Slice
 
 MAX_SIZE = 1 << 24
@@ -24,10 +25,12 @@ _PADS = (None, "start", "end", "both")
 class Windows(Derived):
     """Windows are numbered episode by episode. Steps past an edge repeat the step at that edge."""
 
+    method = "windows"
+
     def __init__(self, parent: Source, size: int, stride: int, over: str | Iterable[str], pad: str | None) -> None:
         super().__init__(parent)
         self._size, self._stride, self._over, self._pad = size, stride, as_names(over), pad
-        if _has_windows(parent):
+        if any(isinstance(source, Windows) for source in parent.lineage()):
             raise ValueError(
                 "windows() cannot come after windows(): it would take each window for an episode, and so repeat the "
                 "steps. Call it once, on the episodes, with every prefix of steps in `over`"
@@ -80,7 +83,7 @@ class Windows(Derived):
             lengths = self._measure(name)
             doubtful = np.flatnonzero(lengths == 0)
         for ids in (doubtful[span] for span in self.parent.spans(len(doubtful))):
-            self.parent.draw_cut(ids, self._stepped, ids, Cut(self._stepped, 0 * ids, 0 * ids, lengths[ids]))
+            self.parent.answer(Ask(ids, ids, self._stepped, Cut(self._stepped, 0 * ids, 0 * ids, lengths[ids])))
         return lengths
 
     def _measure(self, name: str) -> np.ndarray:
@@ -108,9 +111,9 @@ class Windows(Derived):
     def parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return owner(self._firsts, ids)
 
-    def prefetch(self, ids: np.ndarray) -> None:
+    def origins(self, ids: np.ndarray) -> Iterator[tuple[Origin, np.ndarray]]:
         episodes = self.parent_ids(ids)
-        self.parent.prefetch(episodes[np.sort(np.unique(episodes, return_index=True)[1])])
+        return self.parent.origins(episodes[np.sort(np.unique(episodes, return_index=True)[1])])
 
     def preview(self, count: int) -> Source:
         episodes = 1
@@ -122,7 +125,12 @@ class Windows(Derived):
             episodes *= 4
         return self
 
-    def draw(self, ids: np.ndarray, names: Names, seeds: np.ndarray) -> Columns:
+    def stage(self, ask: Ask) -> Staged:
+        _ = self.features  # Guessing them runs maps, which is not left to the middle of a pass.
+        return self.staged_with(self._read, ask)
+
+    def _read(self, ask: Ask) -> Columns:
+        ids, seeds, names, _ = ask
         if not len(ids):
             return {name: Column(np.empty(0, object), loose=True) for name in names or self.features}
         if not 0 <= ids.min() <= ids.max() < self._firsts[-1]:
@@ -153,7 +161,7 @@ class Windows(Derived):
                 heads = order[np.append(True, apart)]
                 starts, stops = starts[heads], stops[order[np.append(apart, True)]]
         cut = Cut(self._stepped, starts, stops - starts, self._lengths[episodes[heads]])
-        columns = self.parent.draw_cut(episodes[heads], names, seeds[heads], cut)
+        columns = self.parent.answer(Ask(episodes[heads], seeds[heads], names, cut))
 
         is_ready = len(heads) == len(ids) and (cut.counts == self._size).all()
         within, bounds = (steps - starts[runs, None]).ravel(), np.arange(len(ids) + 1) * self._size
@@ -179,10 +187,6 @@ class _FirstWindows(Windows):
 
     def _warn_of_short_episodes(self) -> None:
         pass
-
-
-def _has_windows(source: Source) -> bool:
-    return isinstance(source, Windows) or any(map(_has_windows, source.parents))
 
 
 def _cost(feature: Feature) -> tuple[bool, ...]:

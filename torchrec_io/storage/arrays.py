@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from isal import isal_zlib
 
-from ..mapping import map_file
+from .._native.mapping import map_file
 
 _MAGIC = b"rio\x01"
 _CHUNK = 1 << 22

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..native.memory import SLACK
+from .._native.memory import SLACK
 from .atomic import PendingFiles
 from .spool import Extent, Spool, give_back
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from .._support.machine import local_ranks, usable_cores
 from ..errors import Place, RecordError
-from ..machine import local_ranks, usable_cores
 from . import cache
 from .datafile import DataFile
 from .parallel import REQUESTS, Background

@@ -16,14 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from ..blobs import Blobs
-from ..columns import offsets_of
-from ..errors import CorruptRecordError, Place
-from ..machine import usable_memory
-from ..mapping import drop_pages, map_file
-from ..native.crc import crc32c_fetching
-from ..native.jit import I64, I64Out, U8Out, gil_kernel, helper, kernel
-from ..native.memory import (
+from .._native import guard
+from .._native.crc import crc32c_fetching
+from .._native.guard import has_faulted
+from .._native.jit import I64, I64Out, U8Out, gil_kernel, helper, kernel
+from .._native.mapping import drop_pages, map_file
+from .._native.memory import (
     SLACK,
     address,
     address_of,
@@ -36,10 +34,13 @@ from ..native.memory import (
     prefetch,
     with_slack,
 )
-from . import cache, guard
+from .._support.machine import usable_memory
+from ..columns.blobs import Blobs
+from ..columns.column import offsets_of
+from ..errors import CorruptRecordError, Place
+from . import cache
 from .copies import Copies
 from .datafile import DataFile
-from .guard import has_faulted
 from .parallel import in_threads
 from .readahead import Ranges, ReadAhead
 from .staging import TRAILER, staged_path

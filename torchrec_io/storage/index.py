@@ -13,13 +13,13 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
-from ..blobs import Blobs
-from ..columns import offsets_of, owner
+from .._native.jit import I64, I64Out, kernel
+from .._native.search import find_cell
+from .._support.machine import usable_cores
+from .._support.progress import progress_bar
+from ..columns.blobs import Blobs
+from ..columns.column import offsets_of, owner
 from ..errors import Place
-from ..machine import usable_cores
-from ..native.jit import I64, I64Out, kernel
-from ..native.search import find_cell
-from ..progress import progress_bar
 from . import cache, saved
 from .arrays import Arrays
 from .compression import inflated
@@ -125,6 +125,12 @@ class Index:
     def gather(self, ids: np.ndarray, checksums: Checksums = NO_CHECKSUMS) -> Blobs:
         """The bytes of each record, as `FileSet.gather` gives them."""
         return self.reader.gather(*self.ranges(ids), checksums)
+
+    def prefetch(self, ids: np.ndarray) -> None:
+        self.reader.prefetch(ids, self.ranges)
+
+    def end_lap(self, last: bool) -> None:
+        self.reader.end_lap(last)
 
     def place(self, record: int) -> Place:
         file = int(owner(self.firsts, record))

@@ -11,9 +11,9 @@ from typing import TypeAlias
 import numpy as np
 from numba import types
 
-from .. import columns
-from ..native.jit import I64, U8Out, kernel
-from ..native.memory import address, address_of, c_function, store64
+from .._native.jit import I64, U8Out, kernel
+from .._native.memory import address, address_of, c_function, store64
+from ..columns import column as columns
 from .parallel import Background
 
 Ranges: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]

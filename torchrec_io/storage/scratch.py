@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import multiprocessing
 import os
 import shutil
 import socket
 import stat
-import sys
 import tempfile
 import uuid
 import weakref
@@ -34,10 +32,8 @@ def user_temp_directory() -> Path:
     return root
 
 
-def main_pid() -> int:
-    """This process, or the one that it works for if it is a DataLoader worker."""
-    data, parent = sys.modules.get("torch.utils.data"), multiprocessing.parent_process()
-    return parent.pid if data and parent and parent.pid and data.get_worker_info() else os.getpid()
+main_pid: Callable[[], int] = os.getpid
+"""This process, or the one that it works for. The runtime, which knows of workers, replaces it."""
 
 
 @functools.cache

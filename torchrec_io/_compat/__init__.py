@@ -1,0 +1,1 @@
+"""Every use of the internals of torch, torchdata, Lightning, Accelerate and multiprocessing."""

@@ -1,0 +1,52 @@
+"""Memory maps that, unlike Python's own, hold no file descriptor."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from collections.abc import Callable
+
+import numpy as np
+
+from .memory import address_of
+
+_POPULATE_WRITE = 23
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class _Mapping:
+    __slots__ = ("_size", "_start", "_writable")  # There may be one for each of many thousand files.
+
+    def __init__(self, start: int, size: int, writable: bool) -> None:
+        self._start, self._size, self._writable = start, size, writable
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        return {"data": (self._start, not self._writable), "shape": (self._size,), "typestr": "|u1", "version": 3}
+
+    def __del__(self, unmap: Callable[[int, int], int] = _libc.munmap) -> None:
+        unmap(self._start, self._size)
+
+
+def map_file(descriptor: int, size: int, writable: bool = False) -> np.ndarray:
+    """The first `size` bytes of a file. They stay mapped while the array, or any view of it, lives."""
+    start = _libc.mmap(None, size, mmap.PROT_READ | writable * mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+    if start == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return np.asarray(_Mapping(start, size, writable))
+
+
+def drop_pages(mapped: np.ndarray) -> None:
+    """Take a mapped file's pages out of this process's resident set. They stay in the page cache."""
+    _libc.madvise(address_of(mapped), len(mapped), mmap.MADV_DONTNEED)
+
+
+def populate(mapped: np.ndarray) -> None:
+    """Make the pages at the start of a map ready to write in one call, instead of by a fault each. Only a hint."""
+    _libc.madvise(address_of(mapped), len(mapped), _POPULATE_WRITE)

@@ -1,0 +1,1 @@
+"""Arrays that are stored as bytes: raw, zlib, TensorProto and images."""

@@ -1,0 +1,407 @@
+"""`Dataset`: the methods that every format shares."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from torch.utils.data import IterableDataset, get_worker_info
+
+from .._compat import callers
+from .._support.arguments import whole_number
+from ..collate import PadCollate
+from ..columns.column import to_records
+from ..columns.packing import Packing
+from ..features import Feature, Schema, as_names
+from ..plan.buckets import TokenBudget
+from ..plan.order import DEFAULT_WINDOW
+from ..plan.position import Position
+from ..plan.state import from_state, to_state
+from ..plan.steps import TAILS, Tail
+from ..runtime import working
+from ..runtime.fetchers import stand_in
+from ..runtime.iterator import items_of, read_blocks
+from ..runtime.passes import Choice, Passes
+from ..runtime.pipeline import Pipeline
+from ..runtime.ranks import group_members
+from ..runtime.starting import Start, chain_of, length_of, own_rank, share_of
+from ..runtime.watching import watch_launch
+from ..sources.base import Source
+from ..sources.subsets import Filter, LengthFilter, Slice, Split
+from ..sources.transforms import Enumerated, Map, Mapped, Renamed
+from ..sources.windows import Windows
+from .indexed import IndexedDataset
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+_BATCHING = ("pack", "batch")
+_ORDERING = ("mix", "shuffle", "repeat", "shard", *_BATCHING)
+
+
+class Dataset(IterableDataset[Any]):
+    """Records that split themselves among ranks and workers: each once, with all ranks in step.
+
+    Choose and transform records, then shuffle, then pack or batch. Each method returns a new dataset unless it says
+    otherwise.
+    """
+
+    def __init__(self, source: Source | Pipeline) -> None:
+        self._pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
+        self._passes = Passes()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker inherits nothing, so what its parent has to tell it travels with the dataset.
+        return {**vars(self), "_launch": watch_launch()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        working.launch = state.pop("_launch") or working.launch
+        vars(self).update(state)
+
+    # What is in it
+
+    @property
+    def source(self) -> Source:
+        """The records by number, before any shuffling or batching."""
+        return self._pipeline.source
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        """The schema. Pass it as `features` to give another split the same one."""
+        return Schema(self.source.features)
+
+    @property
+    def num_records(self) -> int:
+        """The records of one lap over the data, on all ranks together."""
+        return self._pipeline.plan.order.layout.count
+
+    @property
+    def damaged(self) -> list[str]:
+        """The place and cause of everything that `skip_damaged` left out of the files."""
+        return [message for source in dict.fromkeys(self._sources_with("damaged")) for message in source.damaged]
+
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        """For each class label of TFDS data, the name of each class, or its number if it has none."""
+        return self.source.class_names
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The content of `dataset_info.json`, for TFDS data. Of several datasets, it is the first's."""
+        for source in self._sources_with("info"):
+            return source.info
+        raise AttributeError("only data from a TFDS directory has `info`")
+
+    def _sources_with(self, attribute: str) -> Iterator[Any]:
+        return (source for source in self.source.lineage() if hasattr(type(source), attribute))
+
+    def __len__(self) -> int:
+        """The items that one whole pass yields on this rank."""
+        return length_of(self._pipeline, self._passes)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            "this dataset is an iterable whose len() counts one rank's items. Use .indexed() to get records by "
+            "number, and .split([0.9, 0.1]) or .slice(start, stop) for subsets."
+        )
+
+    def head(self, n: int = 5) -> list[Any]:
+        """The first `n` records in the files' order, whatever the rank, shuffling or batching."""
+        source = self.source.preview(whole_number(n, "n"))
+        ids = np.arange(min(n, len(source)))
+        return to_records(source.read(ids)) if len(ids) else []
+
+    def indexed(self) -> IndexedDataset:
+        """A map-style dataset over all the records, for samplers and for the Hugging Face Trainer."""
+        self._refuse_after("indexed", _ORDERING, "ds.indexed(), and leave order and batches to the DataLoader")
+        return IndexedDataset(self.source)
+
+    def describe(self, sample: int | None = 10_000, *, batch_size: int = 32, max_tokens: int | None = None) -> Any:
+        """Statistics for each feature, from up to `sample` records, or from all of them if it is None.
+
+        The sample is drawn at random, or is the first records while there is no index. The share of padding is worked
+        out for batches of `batch_size` and of `max_tokens`, which by default holds about as many records.
+        """
+        from ..explore.statistics import describe
+
+        return describe(self.source, sample, batch_size, max_tokens)
+
+    def save_index(self) -> list[str]:
+        """Write the index beside the data, so that other machines start without a scan. Returns the paths written."""
+        return [path for leaf in self.source.leaves() for path in leaf.save_index()]
+
+    def __repr__(self) -> str:
+        from ..explore.view import as_text
+
+        return as_text(self.source, type(self).__name__, self._pipeline.settings)
+
+    def _repr_html_(self) -> str:
+        from ..explore.view import as_html
+
+        return as_html(self.source, type(self).__name__, self._pipeline.settings)
+
+    # Choosing and transforming records
+
+    def map(self, fn: Callable[..., Any], rng: bool = False) -> Dataset:
+        """Apply `fn` to each record, or after `pack` or `batch` to each of their results.
+
+        With `rng`, the call is `fn(x, generator)`. The NumPy generator is seeded by the seed, the pass and the
+        position, so a resumed run draws the same numbers on any number of workers.
+        """
+        if not callable(fn):
+            raise TypeError(f"map needs a function, not {fn!r}")
+        if self._stages() & set(_BATCHING):
+            return self._with(maps=(*self._pipeline.maps, Map(fn, rng, (1 << 32) + len(self._pipeline.maps))))
+        return self._with(source=Mapped(self.source, fn, rng))
+
+    def filter(self, fn: Callable[[Any], Any], features: Iterable[str] | None = None) -> Dataset:
+        """The records for which `fn` is true, worked out in one scan that decodes only `features` if given.
+
+        Every rank makes that scan, so `fn` must not be random.
+        """
+        self._refuse_after("filter", ("mix", *_BATCHING))
+        return self._with(source=Filter(self.source, fn, None if features is None else as_names(features)))
+
+    def filter_length(self, name: str, min: int | None = None, max: int | None = None) -> Dataset:
+        """The records in which the length of feature `name` is from `min` to `max`, both included."""
+        self._refuse_after("filter_length", ("mix", *_BATCHING))
+        return self._with(source=LengthFilter(self.source, name, min or 0, math.inf if max is None else max))
+
+    def slice(self, start: int | None = None, stop: int | None = None, step: int | None = None) -> Dataset:
+        """The records `[start:stop:step]`, as for a list."""
+        self._refuse_after("slice", _ORDERING)
+        return self._with(source=Slice(self.source, slice(start, stop, step)))
+
+    def split(self, fractions: Sequence[float], seed: int = 0) -> list[Dataset]:
+        """Disjoint random subsets that together hold every record. They are the same in every run and on every rank."""
+        self._refuse_after("split", _ORDERING)
+        if any(not fraction >= 0 for fraction in fractions) or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+            raise ValueError(f"fractions must not be negative and must add up to 1, but they are {list(fractions)}")
+        edges, seed = [0, *itertools.accumulate(fractions[:-1]), 1], whole_number(seed, "seed", None)
+        return [self._with(source=Split(self.source, low, high, seed)) for low, high in itertools.pairwise(edges)]
+
+    def rename(self, mapping: Mapping[str, str]) -> Dataset:
+        """Give features new names, as `{old: new}`."""
+        self._refuse_after("rename", _BATCHING)
+        return self._with(source=Renamed(self.source, mapping))
+
+    def enumerate(self, name: str = "index") -> Dataset:
+        """Add each record's number, which lets results be put back in order after shuffling or bucketing."""
+        self._refuse_after("enumerate", ("mix", "shuffle", "repeat", *_BATCHING))
+        return self._with(source=Enumerated(self.source, name))
+
+    def windows(
+        self, size: int, stride: int = 1, over: str | Iterable[str] = "steps/", *, pad: str | None = None
+    ) -> Dataset:
+        """Make each window of `size` steps of an episode a record.
+
+        Args:
+            stride: the steps from one window's start to the next.
+            over: the prefix (or prefixes) of the features whose first axis is the steps. Other features are repeated.
+            pad: `"start"`, `"end"` or `"both"` adds the windows that reach past that edge of the episode. They repeat
+                the step at the edge, and `steps_mask` is false there.
+        """
+        self._refuse_after("windows", _ORDERING)
+        size, stride = whole_number(size, "size", 1), whole_number(stride, "stride", 1)
+        return self._with(source=Windows(self.source, size, stride, over, pad))
+
+    # Order and batches
+
+    def shuffle(self, *, seed: int | None = None, window_bytes: int | None = DEFAULT_WINDOW) -> Dataset:
+        """A new order for every pass.
+
+        Without a seed, a chain that is built again goes on to new orders. With one, which all ranks must share, it
+        starts again from the first. Either way a script gives the same orders each time that it is run.
+
+        Data that fits in `window_bytes` (or any data, if it is None) is shuffled perfectly. For more, blocks are
+        shuffled and then the records within each window, which keeps reads from the disk large.
+        """
+        self._refuse_after("shuffle", ("repeat", *_BATCHING))
+        window_bytes = None if window_bytes is None else whole_number(window_bytes, "window_bytes", 1)
+        given = () if seed is None else (whole_number(seed, "seed", None),)
+        seeds = self._pipeline.settings.seeds + given
+        return self._set(shuffled=True, seed=sum(given), seeds=seeds, window_bytes=window_bytes)
+
+    def pack(self, feature: str | Iterable[str], size: int, *, split: bool = False, pad_value: float = 0) -> Dataset:
+        """Pack the sequences of a feature `x` (or of several that are equally long) into rows of `size`.
+
+        Rows gain `x_length`, `x_segment_ids` (from 1; 0 is padding), `x_positions`, and the `x_cu_seqlens` and
+        `x_max_seqlen` that variable-length attention takes. Other features get an entry for each sequence. A sequence
+        longer than a row raises, unless `split` lets it be cut.
+        """
+        self._refuse_after("pack", _BATCHING)
+        return self._set(packing=Packing(as_names(feature), whole_number(size, "size", 1), split, pad_value))
+
+    def batch(
+        self,
+        size: int | None = None,
+        drop_last: bool = False,
+        *,
+        max_tokens: int | Mapping[str, int] | None = None,
+        by: str | Iterable[str] | None = None,
+        rows_multiple_of: int = 1,
+        **padding: Any,
+    ) -> Dataset:
+        """Padded batches of `size` records, or of as many similarly long ones as fit in `max_tokens`.
+
+        All ranks get the same number of batches: the last ones are made smaller, and nothing is dropped or repeated.
+
+        Args:
+            drop_last: drop the last records instead, so that every batch has `size` rows.
+            max_tokens: the most rows times padded length of the feature (or each feature) `by`, or a dict of limits
+                by feature. A record over the limit is a batch of its own.
+            rows_multiple_of: round the rows of a token batch down to a multiple of this, where that leaves any.
+            padding: the options of `PadCollate`.
+        """
+        if self._pipeline.collate:
+            raise ValueError("the dataset is batched already; call batch() once")
+        if self._pipeline.maps:
+            raise ValueError("map() between pack() and batch() is not supported. Write ds.pack(...).batch(...).map(fn)")
+        if (size is None) == (max_tokens is None):
+            raise ValueError("give batch() either a size or max_tokens")
+        if max_tokens is None:
+            if by is not None or rows_multiple_of != 1:
+                raise ValueError("`by` and `rows_multiple_of` go with max_tokens, not with a size")
+            chosen: dict[str, Any] = {"batch_size": whole_number(size, "size", 1), "drop_last": bool(drop_last)}
+        else:
+            if drop_last or self._pipeline.settings.packing:
+                raise ValueError("max_tokens goes with neither drop_last nor pack(); give batch() a size")
+            if isinstance(max_tokens, Mapping) == (by is not None):
+                raise ValueError("write batch(max_tokens=n, by=name) or batch(max_tokens={name: n})")
+            limits = max_tokens if isinstance(max_tokens, Mapping) else dict.fromkeys(as_names(by or ()), max_tokens)
+            if not limits:
+                raise ValueError("max_tokens needs at least one feature")
+            checked = tuple((name, whole_number(limit, "max_tokens", 1)) for name, limit in limits.items())
+            chosen = {"budget": TokenBudget(checked, whole_number(rows_multiple_of, "rows_multiple_of", 1))}
+        return self._with(settings=replace(self._pipeline.settings, **chosen), collate=PadCollate(None, **padding))
+
+    def repeat(self, times: int | None = None) -> Dataset:
+        """Several laps over the data as one pass, each in a new order if shuffled. With None it never ends."""
+        settings = self._pipeline.settings
+        times = None if times is None else whole_number(times, "times")
+        if settings.laps != 1 and settings.spanning and self._pipeline.collate:
+            raise ValueError("call repeat() either before batch() or after it, not both")
+        laps = 0 if 0 in (times, settings.laps) else None if None in (times, settings.laps) else times * settings.laps  # type: ignore[operator]
+        return self._set(laps=laps, spanning=not self._pipeline.collate and laps != 1)
+
+    def shard(
+        self,
+        rank: int | ProcessGroup | DeviceMesh | None = None,
+        world_size: int | None = None,
+        tail: Tail | None = None,
+        *,
+        workers: bool | None = None,
+    ) -> Dataset:
+        """Override the automatic split among ranks and workers. `shard(0, 1)` turns the first off.
+
+        What is not given stays as it was.
+
+        Args:
+            rank, world_size: those of the data-parallel group, if it is not the whole world. A process group or a
+                dimension of a device mesh, such as `mesh["dp"]`, gives both, and lets the ranks compare what they read.
+            tail: what to do where ranks cannot be evened out by smaller batches: `"repeat"` a few records (the
+                default), repeat them and `"mask"` them with a false `row_mask`, `"drop"` a few, or let the ranks be
+                `"uneven"`.
+            workers: False reads the rank's whole share in each DataLoader worker, for a wrapper that deals data out
+                itself. True always splits it among them.
+        """
+        if tail not in (*TAILS, None):
+            raise ValueError(f"tail must be one of {TAILS}, not {tail!r}")
+        changes: dict[str, Any] = {"tail": tail or self._pipeline.tail}
+        if workers is not None:
+            changes["workers"] = bool(workers)
+        if world_size is None and (members := group_members(rank)):
+            changes.update(rank=(members[0], len(members[1])), peers=members[1])
+        elif rank is not None or world_size is not None:
+            chosen = whole_number(rank, "rank"), whole_number(world_size, "world_size", 1)
+            if chosen[0] >= chosen[1]:
+                raise ValueError(f"rank must be below world_size, but they are {rank} and {world_size}")
+            changes.update(rank=chosen, peers=())
+        return self._with(**changes)
+
+    def threads(self, count: int) -> Dataset:
+        """Read and run maps in this many threads, or with 0 in the caller's own. With more than 1, maps must be
+        thread-safe. Without this call, threads only read and decode.
+        """
+        return self._with(threads=whole_number(count, "count"))
+
+    # Passes
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that of `epoch`, in place. A position loaded for that epoch is kept."""
+        callers.refuse_second_sharding(lambda: share_of(self._pipeline).world)
+        choice = Choice(Position(whole_number(epoch, "epoch")))
+        working.up_to_date(self._passes).choose(choice, self._pipeline.settings.first_run)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last item handed out, as JSON values. Rank 0's serves every rank."""
+        info, passes = get_worker_info(), working.up_to_date(self._passes)
+        if passes.is_lent and not info:
+            raise RuntimeError(
+                "workers or a Loader made the last pass, so the dataset cannot know the position. Take the state "
+                "from torchrec_io.Loader or from torchdata's StatefulDataLoader."
+            )
+        saved = passes.saved(lambda: chain_of(self._pipeline, passes))
+        if info:
+            saved = saved._replace(finished=False, worker=(info.id, info.num_workers))
+        return to_state(saved, self._pipeline.identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass continue from a saved position, in place. An iterator that is under way then raises."""
+        saved, info = from_state(state, self._pipeline.identity), get_worker_info()
+        if saved.worker != (info and (info.id, info.num_workers)):
+            raise ValueError("a state goes back into as many workers as made it; torchrec_io.Loader takes any number")
+        if saved.worker and saved.position.world not in (0, world := (self._pipeline.rank or own_rank())[1]):
+            raise ValueError(
+                f"the state is from {saved.position.world} ranks and there are now {world}; with "
+                "workers, only torchrec_io.Loader can resume on another world size"
+            )
+        working.up_to_date(self._passes).load(saved, self._pipeline.identity)
+
+    def __iter__(self) -> Iterator[Any]:
+        pipeline = self._pipeline
+        has_columns = pipeline.has_records and not pipeline.has_maps
+        direct = stand_in(self, bool(pipeline.collate and not pipeline.maps), has_columns)
+        info, rows = get_worker_info(), direct.rows if direct and direct.takes_rows else None
+        start = Start(pipeline, self._passes, is_direct=bool(direct and info and info.dataset is self))
+        return items_of(start.blocks(functools.partial(read_blocks, pipeline, rows=rows)), start.progress)
+
+    @property
+    def _rival(self) -> tuple[str, str]:
+        """Tells the workers of another DataLoader whether they would be given this dataset's order."""
+        return self._passes.token, self._pipeline.location
+
+    def _with(self, **changes: Any) -> Dataset:
+        derived = Dataset(replace(self._pipeline, **changes))
+        derived._passes.choice = working.up_to_date(self._passes).choice
+        return derived
+
+    def _set(self, **settings: Any) -> Dataset:
+        return self._with(settings=replace(self._pipeline.settings, **settings))
+
+    def _stages(self) -> set[str]:
+        pipeline, settings = self._pipeline, self._pipeline.settings
+        applied = {
+            "mix": settings.mix,
+            "shuffle": settings.shuffled,
+            "repeat": settings.laps != 1,
+            "shard": pipeline.rank and pipeline.rank[1] > 1,
+            "pack": settings.packing,
+            "batch": pipeline.collate,
+        }
+        return {stage for stage, done in applied.items() if done}
+
+    def _refuse_after(self, method: str, stages: Sequence[str], advice: str | None = None) -> None:
+        for stage in stages:
+            if stage in self._stages():
+                right = f"mix([ds.{method}(...), ...], ...)" if stage == "mix" else f"ds.{method}(...).{stage}(...)"
+                raise ValueError(f"{method}() cannot come after {stage}(). Write {advice or right}")

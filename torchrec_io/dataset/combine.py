@@ -1,0 +1,60 @@
+"""Datasets made of several."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from .._support.arguments import whole_number
+from ..plan.mixing import Mix
+from ..plan.plan import Settings
+from ..sources.combined import Concatenated, Zipped
+from .base import Dataset
+
+
+def zip(*datasets: Dataset) -> Dataset:
+    """Record i has the features of record i of each dataset, however their files are cut. Unequal counts raise."""
+    return _combined(datasets, "zip", Zipped)
+
+
+def concat(*datasets: Dataset) -> Dataset:
+    """The records of each dataset in turn. They must have the same features."""
+    return _combined(datasets, "concat", Concatenated)
+
+
+def mix(
+    datasets: Iterable[Dataset], weights: Sequence[float], seed: int | None = None, num_records: int | None = None
+) -> Dataset:
+    """A shuffled pass of `num_records` (by default, as many as there are) drawn from the datasets by weight.
+
+    Each dataset's share of a pass is exact. One with too few records repeats them evenly, and one with too many gives
+    others in each epoch. `seed` is as for `shuffle`.
+    """
+    parts = tuple(datasets)
+    joined = _combined(parts, "mix", Concatenated, allowed={"shuffle"})
+    if len(weights) != len(parts) or not all(0 <= weight < math.inf for weight in weights) or not sum(weights):
+        raise ValueError(f"mix needs a weight of 0 or more for each of {len(parts)} datasets, not all 0: {weights}")
+    count = None if num_records is None else whole_number(num_records, "num_records")
+    seeds = tuple(given for part in parts for given in part._pipeline.settings.seeds)
+    settings = Settings(mix=Mix(tuple(map(float, weights)), count), seeds=seeds)
+    return joined._with(settings=settings, parts=joined.source.parents).shuffle(seed=seed)
+
+
+def _combined(datasets: Sequence[Dataset], method: str, kind: type, allowed: Iterable[str] = ()) -> Dataset:
+    if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
+        raise TypeError(f"{method} takes torchrec_io datasets, not {[type(dataset).__name__ for dataset in datasets]}")
+    for dataset in datasets:
+        for stage in sorted(dataset._stages().difference(allowed)):
+            right = "one mix of all the datasets" if stage == "mix" else f"{method}(...).{stage}(...)"
+            raise ValueError(f"{method}() cannot come after {stage}(). Write {right}")
+    pipelines = [dataset._pipeline for dataset in datasets]
+    if len({(pipeline.rank, pipeline.peers, pipeline.tail, pipeline.workers) for pipeline in pipelines}) > 1:
+        raise ValueError(f"{method}() cannot come after shard(). Write {method}(...).shard(...)")
+    # One part's threads must not run another's maps.
+    threads = [pipeline.threads for pipeline in pipelines if pipeline.threads is not None or pipeline.has_maps]
+    leader = max(datasets, key=lambda d: d._passes.choice.position.epoch if d._passes.choice else -1)
+    return leader._with(
+        source=kind(*(dataset.source for dataset in datasets)),
+        settings=Settings(),
+        threads=None if None in threads else min(threads, default=None),  # type: ignore[type-var]
+    )

@@ -1,0 +1,1 @@
+"""Speech features: Kaldi's archives and OpenNMT-tf's sequence records."""

@@ -1,0 +1,153 @@
+"""A split of a TFDS directory as a source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._support.lazy import lazy
+from ...columns.column import Columns, owner
+from ...errors import Place, RowError, SchemaError, nearest
+from ...features import Feature, FeatureSpec, Request
+from ...plan.order import Layout
+from ...sources.base import Derived, Source, digest
+from ...sources.reading import Ask, Staged
+from ...storage.paths import DataFile
+from .fields import Field, field_for
+from .finding import find_info, shard_files
+from .metadata import read_json, read_text, understanding
+from .schema import Leaf, leaves
+from .shards import Shards
+from .splits import choose, read_splits
+
+_MOST_SKIPPED = 1000  # A preview holds the records before its own in memory too.
+_MOST_CLASSES = 1 << 24
+
+
+class TFDSSource(Derived):
+    """The parent has whole shards as they are stored, and `spans` has the start and stop of those wanted in each."""
+
+    format, is_self_describing = "TFDS", True
+
+    def __init__(
+        self, shards: Source, spans: np.ndarray, fields: dict[str, Field], schema: dict[str, Leaf], info: DataFile
+    ) -> None:
+        super().__init__(shards)
+        self._spans, self._fields, self._schema, self._info_file = spans, fields, schema, info
+
+    @classmethod
+    def open(
+        cls,
+        directory: str | os.PathLike[str],
+        split: str = "train",
+        features: FeatureSpec = None,
+        decode_images: bool = False,
+        storage_options: Any = None,
+    ) -> TFDSSource:
+        request, info = Request.parse(features), find_info(os.fsdecode(directory), storage_options)
+        splits = read_splits(read_json(info), info)
+        chosen = choose(splits, split)
+        try:
+            described = info.sibling("features.json")
+        except FileNotFoundError:
+            cause = f"{os.path.dirname(info.path)!r} has no features.json, which TFDS writes from version 4 on"
+            raise FileNotFoundError(f"{cause}; read its shards with TFRecordDataset") from None
+        nodes = read_json(described)
+        with understanding(described):
+            schema = {leaf.name: leaf for leaf in leaves(nodes)}
+            fields = {name: _field(name, schema, request, decode_images, described) for name in request.names(schema)}
+        if not fields:
+            raise SchemaError("the dataset has no features", Place(described.path))
+
+        files = shard_files(info, chosen, splits)
+        stored = {key: feature for field in fields.values() for key, feature in field.stored.items()}
+        declared = {key for name, field in fields.items() if name in schema for key in field.stored}
+        sequences = {
+            name for name, field in fields.items() if name in schema and schema[name].lengths and schema[name].encoding
+        }
+        shards = Shards(files, [shard.records for shard in chosen], stored, declared, sequences)
+        spans = np.array([(shard.start, shard.stop) for shard in chosen], np.int64).reshape(-1, 2)
+        return cls(shards, spans, fields, schema, info)
+
+    @lazy
+    def features(self) -> dict[str, Feature]:
+        return {name: field.feature for name, field in self._fields.items()}
+
+    @lazy
+    def info(self) -> dict[str, Any]:
+        return read_json(self._info_file)
+
+    @lazy
+    def class_names(self) -> dict[str, list[str]]:
+        found = {}
+        for name, leaf in self._schema.items():
+            if leaf.classes is not None:
+                try:
+                    lines = read_text(self._info_file.sibling(f"{leaf.labels}.labels.txt")).split("\n")
+                except FileNotFoundError:
+                    if leaf.classes > _MOST_CLASSES:
+                        raise SchemaError(f"has over {_MOST_CLASSES} classes, and no names", feature=name) from None
+                    lines = list(map(str, range(leaf.classes)))
+                found[name] = [line.strip() for line in lines if line.strip()]
+                if leaf.classes not in (0, len(found[name])):
+                    cause = f"has {leaf.classes} classes, but {leaf.labels}.labels.txt names {len(found[name])}"
+                    raise SchemaError(cause, Place(os.path.dirname(self._info_file.path)), name)
+        return found
+
+    @lazy
+    def layout(self) -> Layout:
+        return self.parent.layout.with_counts(self._spans[:, 1] - self._spans[:, 0])
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.parent.fingerprint, self._spans)
+
+    @lazy
+    def _shifts(self) -> np.ndarray | None:
+        """What to add to the number of a record in each shard, unless it is nothing."""
+        shifts = self.parent.layout.firsts[:-1] + self._spans[:, 0] - self.layout.firsts[:-1]
+        return shifts if shifts.any() else None
+
+    def parent_ids(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self._shifts is None else ids + self._shifts[owner(self.layout.firsts, ids)]
+
+    def stage(self, ask: Ask) -> Staged:
+        return self.staged_with(self._read, ask)
+
+    def _read(self, ask: Ask) -> Columns:
+        ids, _, names, cut = ask
+        fields, own = [self._fields[name] for name in (self._fields if names is None else names)], self.parent_ids(ids)
+        plain = cut and cut.among([name for name in cut.names if self._fields[name].is_plain])
+        columns = self.parent.answer(Ask(own, own, [key for field in fields for key in field.stored], plain))
+        try:
+            return {field.name: field.make(columns, cut) for field in fields}
+        except RowError as error:
+            raise error.at(self.place(int(ids[error.row]))) from None
+
+    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
+        if name not in self._fields or not self._fields[name].is_plain:
+            return super().scan_lengths(name)
+        spans = self._spans + self.parent.layout.firsts[:-1, None]
+        return (self.parent.lengths(name)[start:stop] for start, stop in spans.tolist())
+
+    def preview(self, count: int) -> Source:
+        first, stop = self._spans[0].tolist() if len(self) else (0, 0)
+        needed = first + min(count, len(self))
+        if first > _MOST_SKIPPED or not first < needed <= stop:
+            return self
+        start = self.parent.preview(needed)
+        if start is self.parent or start.layout.counts[0] < needed:
+            return self
+        return TFDSSource(start, self._spans[:1].clip(max=len(start)), self._fields, self._schema, self._info_file)
+
+
+def _field(name: str, schema: dict[str, Leaf], request: Request, decode_images: bool, file: DataFile) -> Field:
+    given = request.named.get(name)
+    if name in schema:
+        return field_for(schema[name], given, decode_images)
+    if given:  # Records may hold more than features.json tells of.
+        return Field(Leaf(name), given)
+    raise SchemaError(f"the dataset has no such feature; {nearest(name, schema)}", Place(file.path), name)

@@ -1,0 +1,242 @@
+"""Reading some steps of an Example without the rest of it.
+
+A record's CRC covers all of it, so it cannot vouch for a part. Each file is therefore read once, with its CRCs checked,
+into a table of where each step of each feature lies and the CRC of those bytes. An excerpt is a small Example put
+together from the wanted steps, each checked against the table, and the usual decoder takes it from there.
+
+A table has a mark, `offset << 32 | CRC`, for each piece of each feature of each record, and one after the last piece.
+It ends in a head for each feature of each record: the index of the first mark, and `pieces << 8 | flags`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._native.crc import crc32c
+from ..._native.jit import I64, U8, I64Out, U8Out, gil_kernel, helper, kernel
+from ..._native.memory import SLACK, address_of, bytes_at, copy, load8, load32, load64, shift_right
+from ..._native.wire import FIELD_1, FIELD_2, FIELD_3, field_size, read_field, write_field
+from ...columns.blobs import Blobs
+from ...columns.cuts import Cut
+from ...errors import CorruptRecordError, RowError
+from .locate import ANY_KIND, BYTES, FLOAT, IN_CONTEXT, IN_LISTS, Keys, count_values, locate, open_feature
+
+# More flags: each piece is a step (or else there is one piece); the offsets are not those of the stored record.
+_STEPPED, _REWRITTEN = 32, 64
+_FRAMING = 48  # The most that the fields around one feature take.
+
+
+class Excerpts(NamedTuple):
+    """Examples, in which the features `done` have just the wanted steps and the others are whole."""
+
+    payloads: Blobs
+    done: tuple[str, ...]
+
+
+class Excerpter:
+    """`step_sizes` has, for each feature, how many stored values make a step, or 0 to keep it whole."""
+
+    def __init__(self, step_sizes: Mapping[str, int]) -> None:
+        self._names, self._sizes = list(step_sizes), np.array(list(step_sizes.values()), np.int64)
+        self._keys = Keys.for_names(self._names)
+        self._spelled = Blobs.of([key.encode() for key, _ in self._keys.slots])
+
+    def table(self, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> Iterator[np.ndarray]:
+        """A file's table, in pieces, from what `measure` gave for each block of its records."""
+        all_heads, count = [], 0
+        for marks, heads in blocks:
+            heads[::2] += count
+            count += len(marks)
+            all_heads.append(heads)
+            yield marks
+        yield from all_heads
+
+    def measure(self, payloads: Blobs) -> tuple[np.ndarray, np.ndarray]:
+        """The marks and heads of some records, with offsets that count from each payload. Raises `RowError`."""
+        buffer, marks, heads = self._measure(payloads, payloads.starts)
+        if buffer is not payloads.buffer:
+            heads[1::2] |= _REWRITTEN
+        return marks, heads
+
+    def _measure(self, payloads: Blobs, bases: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        buffer, spans, _ = locate(payloads, self._keys)
+        most = ((spans[:, :, 1] & 0xFFFFFFFF) // self._sizes.clip(1) * (self._sizes > 0) + 2).sum()
+        marks, heads = np.empty(most, np.int64), np.empty(spans.size, np.int64)
+        return buffer, marks[: _mark(buffer, bases, spans.reshape(-1), self._sizes, marks, heads)], heads
+
+    def from_payloads(self, payloads: Blobs, names: Sequence[str], cut: Cut) -> Excerpts:
+        """Excerpts of records that have been read whole. Raises `RowError`."""
+        buffer, *parts = self._measure(payloads, np.zeros(len(payloads), np.int64))
+        table = np.concatenate(parts)
+
+        def gather(starts: np.ndarray, sizes: np.ndarray) -> Blobs:
+            return Blobs(buffer, starts.ravel(), (starts + sizes).ravel())
+
+        tables = np.tile([address_of(table), len(table)], (len(payloads), 1))
+        found = self.from_tables(tables, np.arange(len(payloads), 0, -1), names, cut, gather)
+        assert found
+        return found
+
+    def from_tables(
+        self,
+        tables: np.ndarray,
+        from_end: np.ndarray,
+        names: Sequence[str],
+        cut: Cut,
+        gather: Callable[[np.ndarray, np.ndarray], Blobs],
+    ) -> Excerpts | None:
+        """None if a record is stored in a form that has to be read whole. Raises `RowError`.
+
+        Args:
+            tables: the address and length of each row's table.
+            from_end: each row's place in its table, where the last record is 1.
+            gather: reads ranges of each row's payload, given their starts and sizes as `[rows, names]`.
+        """
+        slots, tables = np.array([self._names.index(name) for name in names], np.int64), tables.reshape(-1)
+        stepped, (starts, sizes, picks) = self._sizes[slots], np.empty((3, len(from_end), len(slots)), np.int64)
+        plan = starts.reshape(-1), sizes.reshape(-1), picks.reshape(-1), np.empty(starts.size, np.int64)
+        row, slot, steps = _plan(tables, from_end * 2 * len(self._names), slots, stepped, *cut[1:], *plan)
+        if row >= 0:
+            if steps < 0:
+                return None
+            raise cut.misfit(row, steps, names[slot])
+        pieces, keys = gather(starts, sizes), self._spelled[slots]
+        framing = len(from_end) * (len(keys.buffer) + _FRAMING * len(slots))
+        out, bounds = np.empty(sizes.sum() + framing + SLACK, np.uint8), np.zeros(len(from_end) + 1, np.int64)
+        parts = pieces.buffer, pieces.starts, pieces.stops, keys.buffer, keys.starts, keys.stops
+        row, slot = _assemble(tables, *plan[2:], *parts, out, bounds)
+        if row >= 0:
+            raise RowError(row, "does not match its CRC", names[slot], CorruptRecordError)
+        return Excerpts(Blobs(out, bounds[:-1], bounds[1:]), tuple(name for name, n in zip(names, stepped) if n))
+
+
+@helper
+def _step_end(buffer: U8, flags: int, size: int, at: int, end: int) -> int:
+    """Where the `size` values at `at` end, or -1 if they are not one step of a feature list."""
+    if flags & IN_LISTS:
+        _, first, at = read_field(buffer, at, end)
+        kind, first, last = open_feature(buffer, first, at)
+        return at if count_values(buffer, kind, first, last) == size else -1
+    if flags & FLOAT:
+        return at + 4 * size
+    while size:
+        if flags & BYTES:
+            _, _, at = read_field(buffer, at, end)
+            size -= 1
+        else:
+            size -= load8(buffer, at) < 0x80
+            at += 1
+    return at
+
+
+@kernel
+def _mark(buffer: U8, bases: I64, spans: I64, sizes: I64, marks: I64Out, heads: I64Out) -> int:
+    used = 0
+    for cell in range(len(spans) // 2):
+        base, size = bases[cell // len(sizes)], sizes[cell % len(sizes)]
+        flags, count = spans[2 * cell] & 0xFF, spans[2 * cell + 1] & 0xFFFFFFFF
+        start = spans[2 * cell] >> 8 if flags else base
+        end, at, pieces = start + (spans[2 * cell + 1] >> 32), start, 0
+        while size and at >= 0 and (pieces + 1) * size <= count:
+            stop = _step_end(buffer, flags, size, at, end)
+            marks[used + pieces] = (at - base) << 32 | crc32c(buffer, at, max(stop, at))
+            at, pieces = stop, pieces + 1
+        if size and at == end:
+            flags |= _STEPPED
+        else:
+            marks[used], pieces = (start - base) << 32 | crc32c(buffer, start, end), 1
+        marks[used + pieces] = (end - base) << 32
+        heads[2 * cell], heads[2 * cell + 1] = used, pieces << 8 | flags
+        used += pieces + 1
+    return used
+
+
+@gil_kernel
+def _plan(
+    tables: I64,
+    from_end: I64,
+    slots: I64,
+    stepped: I64Out,
+    firsts: I64,
+    counts: I64,
+    lengths: I64,
+    starts: I64Out,
+    sizes: I64Out,
+    picks: I64Out,
+    kinds: I64Out,
+) -> tuple[int, int, int]:
+    """Find each row's range of each feature, with its first mark and `pieces << 8 | flags`.
+
+    A feature stays `stepped` only if it is so in every row. Returns the row, feature and steps (-1 for a rewritten
+    record) at which it failed, or a row of -1.
+    """
+    for sweep in range(2):
+        for row in range(len(from_end)):
+            table = bytes_at(tables[2 * row], 8 * tables[2 * row + 1])
+            for i in range(len(slots)):
+                head = len(table) - 8 * from_end[row] + 16 * slots[i]
+                mark, pieces, flags = load64(table, head), load64(table, head + 8) >> 8, load8(table, head + 8)
+                if flags & _REWRITTEN:
+                    return row, i, -1
+                if not flags & _STEPPED:
+                    stepped[i] = 0
+                if not sweep:
+                    continue
+                if stepped[i]:
+                    if pieces != lengths[row]:
+                        return row, i, pieces
+                    mark, pieces = mark + firsts[row], counts[row]
+                cell = row * len(slots) + i
+                starts[cell] = shift_right(load64(table, 8 * mark), 32)
+                sizes[cell] = shift_right(load64(table, 8 * (mark + pieces)), 32) - starts[cell]
+                picks[cell], kinds[cell] = mark, pieces << 8 | flags
+    return -1, -1, 0
+
+
+@kernel
+def _assemble(
+    tables: I64,
+    picks: I64,
+    kinds: I64,
+    buffer: U8,
+    starts: I64,
+    stops: I64,
+    text: U8,
+    key_starts: I64,
+    key_stops: I64,
+    out: U8Out,
+    bounds: I64Out,
+) -> tuple[int, int]:
+    """Check each range and wrap it as a feature. Returns the row and feature of one that is damaged, or -1."""
+    to = 0
+    for row in range(len(bounds) - 1):
+        table = bytes_at(tables[2 * row], 8 * tables[2 * row + 1])
+        for i in range(len(key_starts)):
+            cell = row * len(key_starts) + i
+            flags, at, size = kinds[cell] & 0xFF, starts[cell], stops[cell] - starts[cell]
+            for mark in range(picks[cell], picks[cell] + (kinds[cell] >> 8)):
+                stop = at + load32(table, 8 * mark + 12) - load32(table, 8 * mark + 4)
+                if crc32c(buffer, at, stop) != load32(table, 8 * mark):
+                    return row, i
+                at = stop
+            if not flags & (IN_CONTEXT | IN_LISTS):
+                continue
+            kind, key = flags & ANY_KIND if flags & IN_CONTEXT else 0, key_stops[i] - key_starts[i]
+            values = field_size(size) if kind > BYTES else size
+            feature = field_size(values) if kind else size
+            entry = field_size(key) + field_size(feature)
+            to = write_field(out, to, FIELD_1 if flags & IN_CONTEXT else FIELD_2, field_size(entry))
+            to = write_field(out, write_field(out, to, FIELD_1, entry), FIELD_1, key)
+            copy(out, to, text, key_starts[i], key)
+            to = write_field(out, to + key, FIELD_2, feature)
+            if kind:
+                to = write_field(out, to, FIELD_1 if kind == BYTES else FIELD_2 if kind == FLOAT else FIELD_3, values)
+            if kind > BYTES:
+                to = write_field(out, to, FIELD_1, size)
+            copy(out, to, buffer, starts[cell], size)
+            to += size
+        bounds[row + 1] = to
+    return -1, -1

@@ -1,0 +1,98 @@
+"""Payloads into TFRecord files that stay hidden until all are complete, a consecutive run in each."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from isal import isal_zlib
+
+from ...columns.blobs import Blobs
+from ...storage.backlog import Backlog
+from ...storage.compression import WINDOW_BITS, open_plain
+from ...storage.datafile import DataFile
+from ...storage.replacing import PendingSet
+from ...storage.runs import Runs
+from ...storage.spool import Extent, Spool
+from . import framing
+
+
+class Output:
+    """
+    Args:
+        names: the paths whose older files, sharded or not, the new ones replace.
+        total: about how many records will come. If it is None, they wait in a backlog until `finish`.
+    """
+
+    def __init__(
+        self, paths: Sequence[str], names: Sequence[str], compression: str | None, overwrite: bool, total: int | None
+    ) -> None:
+        paths, names = (list(map(os.path.abspath, given)) for given in (paths, names))
+        self.files = PendingSet(paths, overwrite, functools.partial(_older_files, names, paths))
+        self._spool, self._compression, self._runs = Spool(self.files), compression, Runs(total or 0, len(paths))
+        self._backlog = Backlog(paths[0]) if total is None and len(paths) > 1 else None
+        self._start(0)
+
+    def add(self, payloads: Blobs) -> None:
+        if not self._backlog:
+            return self._deal(payloads)
+        bounds = np.concatenate([payloads.starts, payloads.stops])
+        self._backlog.add(len(payloads), bounds.view(np.uint8).data, payloads.buffer[: bounds.max()].data)
+
+    def finish(self) -> None:
+        """Complete the files and give them their names."""
+        count = len(self.files.paths)
+        if self._backlog:
+            self._runs, pieces = Runs(self._backlog.records, count), self._backlog.take()
+            for bounds, data in zip(pieces, pieces):
+                self._deal(Blobs(data, *bounds.view(np.int64).reshape(2, -1)))
+        self._go_on_to(count)
+        self._spool.wait()
+        self.files.publish()
+
+    def discard(self) -> None:
+        self.files.discard()
+        if self._backlog:
+            self._backlog.discard()
+
+    def _deal(self, payloads: Blobs) -> None:
+        for shard, own in self._runs.cut(len(payloads)):
+            self._go_on_to(shard)
+            data = framing.frame(payloads[own]).data
+            self._append(self._stream.compress(data) if self._stream else data)
+
+    def _go_on_to(self, shard: int) -> None:
+        while self._shard < shard:
+            if self._stream:
+                self._append(self._stream.flush())
+            self._start(self._shard + 1)
+
+    def _start(self, shard: int) -> None:
+        self._shard, self._size = shard, 0
+        self._stream = isal_zlib.compressobj(wbits=WINDOW_BITS[self._compression]) if self._compression else None
+
+    def _append(self, data: Any) -> None:
+        self._spool.submit([Extent(self._shard, self._size, [data])])
+        self._size += len(data)
+
+
+def _older_files(names: Sequence[str], paths: Sequence[str], listed: set[str]) -> set[str]:
+    """A bare name, unless it is to be written, may be another kind of file, such as the text that is converted."""
+    stems = {os.path.basename(name): name for name in names}
+    is_shard = re.compile(rf"(?:{'|'.join(map(re.escape, stems))})-[0-9]{{5,}}-of-[0-9]{{5,}}").fullmatch
+    whole = {stem for stem in listed.intersection(stems) if stems[stem] in paths or _is_tfrecord(stems[stem])}
+    return whole.union(filter(is_shard, listed))
+
+
+def _is_tfrecord(path: str) -> bool:
+    try:
+        file = DataFile.at(path)
+        with open_plain(file, framing.detect_compression(file)) as stream:
+            start = stream.read(framing.HEADER)
+    except (OSError, ValueError):
+        return False
+    return not start or framing.starts_a_record(start)

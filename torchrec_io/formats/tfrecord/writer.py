@@ -1,0 +1,184 @@
+"""`TFRecordWriter`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from types import TracebackType
+from typing import Any
+
+from ..._support.arguments import whole_number
+from ...columns.blobs import Blobs
+from ...errors import Place, RecordError, RowError, SchemaError
+from ...storage.compression import WINDOW_BITS
+from ...storage.exclusive import Exclusive
+from ...storage.paths import shard_names
+from . import framing
+from .output import Output
+from .rows import Rows
+
+_FEW_RECORDS = 40  # So few are written sooner one by one than as columns.
+
+
+class TFRecordWriter(Exclusive):
+    """Writes Examples, or any other payloads, to one file or to shards. Use it in a `with` block.
+
+    The files appear when the writer closes, and not at all if the block raises. Integers, float32 and bytes in at most
+    one axis are stored as plain lists; other arrays as TensorProtos, which `TFRecordDataset` gives back with their
+    dtype and shape. Python floats become float32. A list of lists or of vectors becomes a feature list.
+
+    Threads may share a writer. In any other process it raises.
+
+    Args:
+        shards: with more than 1, `path-00000-of-0000N` and so on each get a consecutive run of the records, so that
+            `path@N` reads them in the order written.
+        compression: None, `"gzip"` or `"zlib"`.
+        overwrite: replace the files of an earlier run, whatever its count of shards.
+        expected_records: lets records go straight to their shards, where otherwise they wait in an uncompressed hidden
+            file until `close`. A wrong count only makes the shards uneven.
+
+    Example:
+        >>> with TFRecordWriter("train.tfrecord") as writer:  # doctest: +SKIP
+        ...     writer.write({"ids": [5, 3, 9], "label": 1})
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        shards: int = 1,
+        compression: str | None = None,
+        *,
+        overwrite: bool = False,
+        expected_records: int | None = None,
+    ) -> None:
+        self.path = os.path.expanduser(os.fspath(path))
+        super().__init__(self.path)
+        compression = compression.lower() if isinstance(compression, str) else compression
+        if compression not in (None, "", *WINDOW_BITS):
+            raise ValueError(f"compression must be None, 'gzip' or 'zlib', not {compression!r}")
+        if "://" in self.path:
+            raise ValueError("records are written to local files; copy them to the store afterwards")
+        self.paths = [self.path] if whole_number(shards, "shards", 1) == 1 else shard_names(self.path, shards)
+        total = None if expected_records is None else whole_number(expected_records, "expected_records")
+        self._output = Output(self.paths, self._names(), compression, overwrite, total)
+        self._unclosed = weakref.finalize(self, _abandon, self._output, os.getpid())
+        self.num_records = self._flushed = 0
+        self._rows = Rows()
+        self._is_open, self._is_published = True, False
+
+    def __enter__(self) -> TFRecordWriter:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if kind is None:
+            self.close()
+        elif not self._is_inherited:
+            with self._turn:
+                if self._is_open:
+                    self._end()
+                    self._output.discard()
+
+    def write(self, record: Any) -> None:
+        """Write a dict, a protobuf message or bytes. A record that is refused leaves the writer as it was."""
+        self._turn.acquire()  # A `with` block would add another tenth to the time of a small record.
+        try:
+            if not self._is_open:
+                raise self._not_open()
+            self._rows.add(record)
+            self.num_records += 1
+            if self._rows.is_full:
+                self._flush()
+        except RowError as error:
+            raise self._refusal(error) from None
+        finally:
+            self._turn.release()
+
+    def write_batch(self, columns: Any) -> None:
+        """Write many records, as a dict of equally long arrays or lists, or as a list of records. All or none."""
+        with self._turn:
+            if not self._is_open:
+                raise self._not_open()
+            if isinstance(columns, str | bytes):
+                raise TypeError("write_batch takes a dict of columns or a list of records; use write for one record")
+            if isinstance(columns, Mapping):
+                if self._common_length(columns) > _FEW_RECORDS and (payloads := self._rows.encode_columns(columns)):
+                    self._flush(payloads)
+                    self.num_records += len(payloads)
+                    return
+                columns = [dict(zip(columns, row)) for row in zip(*columns.values())]
+            try:
+                self.num_records += self._rows.add_all(columns)
+            except RowError as error:
+                raise self._refusal(error) from None
+            if self._rows.is_full:
+                self._flush()
+
+    def close(self) -> None:
+        """Finish the files and give them their names."""
+        with self._turn:
+            if self._is_published:
+                return
+            if not self._is_open:
+                raise self._not_open()
+            self._flush()
+            with self._writing():
+                self._output.finish()
+            self._end()
+            self._is_published = True
+
+    def _names(self) -> list[str]:
+        """The paths under which an earlier run may have written."""
+        return [self.path]
+
+    def _end(self) -> None:
+        self._is_open = False
+        self._unclosed.detach()
+
+    def _not_open(self) -> ValueError:
+        outcome = "is closed" if self._is_published else "failed earlier and made no file"
+        return ValueError(f"the writer of {self.path!r} {outcome}")
+
+    def _refusal(self, error: RowError) -> RecordError:
+        return error.at(Place(self.path, self._flushed + error.row))
+
+    def _common_length(self, columns: Mapping[str, Any]) -> int:
+        for name, column in columns.items():
+            if isinstance(column, str | bytes) or not hasattr(column, "__len__") or getattr(column, "ndim", 1) == 0:
+                raise SchemaError("is not a column with a value for each record", Place(self.path), name)
+        lengths = {name: len(column) for name, column in columns.items()}
+        if len(set(lengths.values())) > 1:
+            raise SchemaError(f"the columns differ in length: {lengths}", Place(self.path))
+        return max(lengths.values(), default=0)
+
+    def _flush(self, *more: Blobs) -> None:
+        """Write the records that wait, and then these payloads."""
+        with self._writing():
+            for payloads in itertools.chain(self._rows.take(), more):
+                sizes = payloads.stops - payloads.starts
+                if sizes.max() > framing.MAX_PAYLOAD:
+                    cause = f"the record has {sizes.max()} bytes, and the limit is {framing.MAX_PAYLOAD}"
+                    raise self._refusal(RowError(sizes.argmax(), cause))
+                self._output.add(payloads)
+                self._flushed += len(payloads)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After a failure, part of a block may be written, so the files can never be completed."""
+        try:
+            yield
+        except BaseException as error:
+            self._end()
+            if not isinstance(error, FileExistsError):  # Its message says where what was written is kept.
+                self._output.discard()
+            raise
+
+
+def _abandon(output: Output, pid: int) -> None:
+    if pid == os.getpid():
+        output.discard()
+        message = f"the writer of {output.files.paths[0]!r} was never closed, so the file was not made"
+        warnings.warn(f"{message}; use it in a `with` block", RuntimeWarning, stacklevel=1)
