@@ -11,17 +11,15 @@ import torchrec_io as rio
 
 
 def public():
-    modules = [rio.convert, rio.explore, rio.formats, rio.lightning, rio.mindrecord]
+    modules = [rio.convert, rio.explore, rio.lightning, rio.mindrecord]
     found = {name: getattr(rio, name) for name in [*rio.__all__, "zip"]}
+    found.update({name: getattr(rio.formats, name) for name in ("FileScan", "FileSource", "find_files")})
     found.update({name: getattr(module, name) for module in modules for name in module.__all__})
     return found
 
 
 def methods():
-    """Those that users call. A format's author has the docs of `FileSource`, whose others are not for calling."""
-    classes = {
-        name: kind for name, kind in public().items() if inspect.isclass(kind) and name not in rio.formats.__all__
-    }
+    classes = {name: kind for name, kind in public().items() if inspect.isclass(kind) and name != "FileSource"}
     members = {f"{name}.{own}": member for name, kind in classes.items() for own, member in vars(kind).items()}
     return {
         name: one
@@ -38,7 +36,8 @@ def test_it_has_a_docstring_whose_example_runs(name, tmp_path, monkeypatch):
         writer.write_batch({"ids": [np.arange(1, 2 + i % 3) for i in range(6)], "label": np.arange(6)})
     names = {"rio": rio, "np": np, "torch": torch, "ds": rio.TFRecordDataset("train.tfrecord")}
     text = {**public(), **methods()}[name].__doc__
-    assert text
+    assert text or name.startswith("DataModule.")  # Those are Lightning's hooks.
+    text = text or ""
     example = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
     assert "+SKIP" not in text
     assert example.examples or name not in public()

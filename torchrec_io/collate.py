@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -38,11 +38,25 @@ class PadCollate:
         pad_to: pad to this length (one, or a dict by feature). A longer row raises unless `truncate` is set.
         masks: add `x_mask`, which is true where `x` is not padding.
         layout: `"jagged"` gives the values end to end and `x_offsets`, `[B + 1]`, instead of padding.
+
+    Example:
+        >>> rio.PadCollate(pad_value=-1, side="left")([{"x": [1]}, {"x": [2, 3]}])["x"].tolist()
+        [[-1, 1], [2, 3]]
     """
 
-    def __init__(self, features: Mapping[str, Feature] | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        features: Mapping[str, Feature] | None = None,
+        pad_value: float | Mapping[str, float] = 0,
+        side: Literal["right", "left"] = "right",
+        multiple_of: int = 1,
+        pad_to: int | Mapping[str, int] | None = None,
+        truncate: bool = False,
+        masks: bool = False,
+        layout: Literal["padded", "jagged"] = "padded",
+    ) -> None:
         self.features = dict(features or {})
-        self.padding = Padding(**options)
+        self.padding = Padding(pad_value, side, multiple_of, pad_to, truncate, masks, layout)
         self._named = self.padding.names
 
     def __call__(self, records: Sequence[Any]) -> Any:
@@ -268,5 +282,9 @@ PLAIN = PadCollate()
 
 
 def pad_collate(records: Sequence[Any]) -> Any:
-    """`PadCollate` with its defaults."""
+    """`PadCollate` with its defaults: pads what varies in length, and adds the lengths.
+
+    >>> rio.pad_collate([{"x": [1]}, {"x": [2, 3]}])
+    {'x': tensor([[1, 0], [2, 3]]), 'x_length': tensor([1, 2])}
+    """
     return PLAIN(records)

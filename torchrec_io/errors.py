@@ -21,7 +21,11 @@ class Place(NamedTuple):
 
 
 class RecordError(ValueError):
-    """Data that cannot be read or written. The message names the file, the place and the cause."""
+    """Data that cannot be read or written. The message names the file, the place and the cause.
+
+    >>> print(rio.RecordError("is cut short", rio.formats.Place("a.tfrecord", record=3), "ids"))
+    a.tfrecord, record 3, feature 'ids': is cut short
+    """
 
     # DataLoader rebuilds a worker's error from its message alone, so every other argument is optional.
     def __init__(self, cause: str, place: Place | None = None, feature: str | None = None) -> None:
@@ -36,11 +40,22 @@ class RecordError(ValueError):
 
 
 class CorruptRecordError(RecordError):
-    """Bytes that are damaged, cut short or of another format."""
+    """Bytes that are damaged, cut short or of another format.
+
+    >>> np.arange(9).tofile("numbers.bin")
+    >>> len(rio.TFRecordDataset("numbers.bin"))
+    Traceback (most recent call last):
+    torchrec_io.errors.CorruptRecordError: ...numbers.bin...
+    """
 
 
 class SchemaError(RecordError):
-    """An intact record that does not fit the features asked for."""
+    """An intact record that does not fit the features asked for.
+
+    >>> list(rio.TFRecordDataset("train.tfrecord", {"ids": rio.Feature("int64")}))
+    Traceback (most recent call last):
+    torchrec_io.errors.SchemaError: ...train.tfrecord, record 1, ...feature 'ids': ...
+    """
 
 
 class NotExampleError(SchemaError):

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ._support.lazy import lazy
+
+if TYPE_CHECKING:
+    import torch
+    from numpy.typing import ArrayLike, DTypeLike
 
 Shape: TypeAlias = "tuple[int | None, ...]"
 
@@ -36,7 +40,7 @@ class Feature:
         length: the feature that holds this one's length already, so that batches need no `<name>_length`.
 
     Example:
-        >>> Feature("float32", shape=(None, 80))
+        >>> rio.Feature("float32", shape=(None, 80))
         Feature('float32', shape=(None, 80))
     """
 
@@ -47,6 +51,19 @@ class Feature:
     optional: bool = False
     resize: Any = None
     length: str | None = None
+
+    if TYPE_CHECKING:  # The fields hold what these become.
+
+        def __init__(
+            self,
+            dtype: DTypeLike | torch.dtype,
+            shape: Sequence[int | None] | int | str | None = (),
+            default: ArrayLike | None = None,
+            encoding: str | None = None,
+            optional: bool = False,
+            resize: bool | str | None = None,
+            length: str | None = None,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", dtype_name(self.dtype))

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,7 +40,9 @@ class DataModule(LightningDataModule):
         num_workers, multiprocessing_context: as for `Loader`.
 
     Example:
-        >>> trainer.fit(model, DataModule(train.shuffle().batch(32), validation.batch(32)))  # doctest: +SKIP
+        >>> data = rio.lightning.DataModule(ds.shuffle().batch(2), ds.batch(3))  # for trainer.fit(model, data)
+        >>> len(data.train_dataloader()), len(data.val_dataloader())
+        (3, 2)
     """
 
     def __init__(
@@ -49,7 +52,7 @@ class DataModule(LightningDataModule):
         test: Dataset | Sequence[Dataset] | None = None,
         *,
         num_workers: int = 0,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: str | BaseContext | None = None,
     ) -> None:
         super().__init__()
         self._datasets = {"train": train, "validation": validation, "test": test}
@@ -57,7 +60,7 @@ class DataModule(LightningDataModule):
             for dataset in given if isinstance(given, Sequence) and name != "train" else [given] * (given is not None):
                 if not isinstance(dataset, Dataset):
                     raise TypeError(f"{name} must be a torchrec_io dataset, not {type(dataset).__name__}")
-        self._options = {"num_workers": num_workers, "multiprocessing_context": multiprocessing_context}
+        self._options: dict[str, Any] = {"num_workers": num_workers, "multiprocessing_context": multiprocessing_context}
         self._train: Loader | None = None
 
     def train_dataloader(self) -> Loader:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import signal
 from collections.abc import Iterable, Iterator, Mapping
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from ._compat.callers import is_lightning_saving, is_peek
+from ._compat.dataloader import end_workers
+from ._compat.stack import is_lightning_saving, is_peek
 from ._support.arguments import whole_number
 from .dataset.base import Dataset
 from .features import as_names
@@ -42,8 +44,11 @@ class Loader:
         multiprocessing_context: how workers start, as for DataLoader.
 
     Example:
-        >>> loader = Loader(ds.shuffle().batch(32), device="cuda")  # doctest: +SKIP
-        >>> loader.load_state_dict(checkpoint["data"])  # doctest: +SKIP
+        >>> loader = rio.Loader(ds.shuffle(seed=0).batch(2))
+        >>> states = [loader.state_dict() for batch in loader]
+        >>> loader.load_state_dict(states[0])
+        >>> len(list(loader)), loader.epoch
+        (2, 1)
     """
 
     def __init__(
@@ -53,7 +58,7 @@ class Loader:
         num_workers: int = 0,
         *,
         keep_on_cpu: Iterable[str] = (),
-        multiprocessing_context: Any = None,
+        multiprocessing_context: str | BaseContext | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise TypeError(f"Loader takes a torchrec_io dataset, not {type(dataset).__name__}; use a DataLoader")
@@ -136,11 +141,11 @@ class Loader:
             position, items = Position(*parcel[1]), [parcel[0]]
             return Block(transfer.begin(items) if transfer else items, lambda _: position)
 
-        parcels: Any = iter(workers)
+        parcels = iter(workers)
         try:
             yield from map_ahead(received, parcels, lambda: (1 if transfer else 0, 2, False))
         finally:  # A notebook keeps an interrupt's traceback, and with it the iterator, so it would not be collected.
-            parcels._shutdown_workers()
+            end_workers(parcels)
 
 
 class _Feed(Unwatched):

@@ -302,3 +302,23 @@ def test_threads_files_and_memory_are_flat_over_200_epochs_and_abandoned_iterato
     finally:
         gc.enable()
     assert sorted(os.listdir(tmp_path)) == ["part-000.tfrecord", "part-001.tfrecord"]
+
+
+@pytest.mark.parametrize(
+    ("use", "told"),
+    [
+        (lambda ds: ds.shuffle(1000), r"no buffer size.*shuffle\(seed=1000\)"),
+        (lambda ds: ds.batch(2, pad_values=1), r"batch\(\) got an unexpected keyword argument 'pad_values'"),
+        (lambda ds: len(ds.filter(lambda r: len(r["x"]), ["id"])), r"'x'.*only features=\['id'\]"),
+        (lambda ds: len(ds.map(lambda r: {"y": 1}).filter(bool, ["x"])), r"'x'.*the map.*has the keys \['y'\]"),
+        (lambda ds: len(ds.map(lambda r: (r["x"], 1)).batch(max_tokens=9, by="x")), r"the map.*is not a dict"),
+    ],
+)
+def test_an_error_names_the_real_cause(ds, use, told):
+    with pytest.raises((TypeError, rio.SchemaError), match=told):
+        use(ds)
+
+
+def test_the_warning_of_repeats_does_not_advise_batches_that_are_there(ds):
+    with pytest.warns(UserWarning, match=r"evaluation\. Use \.shard\(tail='mask'\)"):
+        list(ds.batch(1).shard(2, 3))

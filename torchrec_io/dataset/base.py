@@ -7,12 +7,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .._compat import callers
 from .._support.arguments import whole_number
 from ..collate import PadCollate
 from ..columns.column import to_records
@@ -29,7 +28,7 @@ from ..runtime.iterator import items_of, read_blocks
 from ..runtime.passes import Choice, Passes
 from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import group_members
-from ..runtime.starting import Start, chain_of, length_of, own_rank, share_of
+from ..runtime.starting import Start, chain_of, length_of, own_rank, refuse_second_sharding
 from ..runtime.watching import watch_launch
 from ..sources.base import Source
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
@@ -41,6 +40,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
+    from ..explore.description import Description
+
 _BATCHING = ("pack", "batch")
 _ORDERING = ("mix", "shuffle", "repeat", "shard", *_BATCHING)
 
@@ -50,6 +51,11 @@ class Dataset(IterableDataset[Any]):
 
     Choose and transform records, then shuffle, then pack or batch. Each method returns a new dataset unless it says
     otherwise.
+
+    Example:
+        >>> batch = next(iter(ds.filter_length("ids", min=2).batch(2)))
+        >>> batch["ids"].tolist(), batch["ids_length"].tolist()
+        ([[1, 2, 0], [1, 2, 3]], [2, 3])
     """
 
     def __init__(self, source: Source | Pipeline) -> None:
@@ -125,7 +131,9 @@ class Dataset(IterableDataset[Any]):
         self._refuse_after("indexed", _ORDERING, "ds.indexed(), and leave order and batches to the DataLoader")
         return IndexedDataset(self.source)
 
-    def describe(self, sample: int | None = 10_000, *, batch_size: int = 32, max_tokens: int | None = None) -> Any:
+    def describe(
+        self, sample: int | None = 10_000, *, batch_size: int = 32, max_tokens: int | None = None
+    ) -> Description:
         """Statistics for each feature, from up to `sample` records, or from all of them if it is None.
 
         The sample is drawn at random, or is the first records while there is no index. The share of padding is worked
@@ -200,7 +208,12 @@ class Dataset(IterableDataset[Any]):
         return self._with(source=Enumerated(self.source, name))
 
     def windows(
-        self, size: int, stride: int = 1, over: str | Iterable[str] = "steps/", *, pad: str | None = None
+        self,
+        size: int,
+        stride: int = 1,
+        over: str | Iterable[str] = "steps/",
+        *,
+        pad: Literal["start", "end", "both"] | None = None,
     ) -> Dataset:
         """Make each window of `size` steps of an episode a record.
 
@@ -216,15 +229,23 @@ class Dataset(IterableDataset[Any]):
 
     # Order and batches
 
-    def shuffle(self, *, seed: int | None = None, window_bytes: int | None = DEFAULT_WINDOW) -> Dataset:
+    def shuffle(
+        self, buffer_size: None = None, *, seed: int | None = None, window_bytes: int | None = DEFAULT_WINDOW
+    ) -> Dataset:
         """A new order for every pass.
 
         Without a seed, a chain that is built again goes on to new orders. With one, which all ranks must share, it
         starts again from the first. Either way a script gives the same orders each time that it is run.
 
         Data that fits in `window_bytes` (or any data, if it is None) is shuffled perfectly. For more, blocks are
-        shuffled and then the records within each window, which keeps reads from the disk large.
+        shuffled and then the records within each window, which keeps reads from the disk large. There is no buffer,
+        so a `buffer_size` is refused.
         """
+        if buffer_size is not None:
+            raise TypeError(
+                f"shuffle() takes no buffer size, since it shuffles all the data. Write shuffle(), or "
+                f"shuffle(seed={buffer_size!r}) if that was meant as a seed."
+            )
         self._refuse_after("shuffle", ("repeat", *_BATCHING))
         window_bytes = None if window_bytes is None else whole_number(window_bytes, "window_bytes", 1)
         given = () if seed is None else (whole_number(seed, "seed", None),)
@@ -249,7 +270,13 @@ class Dataset(IterableDataset[Any]):
         max_tokens: int | Mapping[str, int] | None = None,
         by: str | Iterable[str] | None = None,
         rows_multiple_of: int = 1,
-        **padding: Any,
+        pad_value: float | Mapping[str, float] = 0,
+        side: Literal["right", "left"] = "right",
+        multiple_of: int = 1,
+        pad_to: int | Mapping[str, int] | None = None,
+        truncate: bool = False,
+        masks: bool = False,
+        layout: Literal["padded", "jagged"] = "padded",
     ) -> Dataset:
         """Padded batches of `size` records, or of as many similarly long ones as fit in `max_tokens`.
 
@@ -260,7 +287,7 @@ class Dataset(IterableDataset[Any]):
             max_tokens: the most rows times padded length of the feature (or each feature) `by`, or a dict of limits
                 by feature. A record over the limit is a batch of its own.
             rows_multiple_of: round the rows of a token batch down to a multiple of this, where that leaves any.
-            padding: the options of `PadCollate`.
+            pad_value, side, multiple_of, pad_to, truncate, masks, layout: how to pad, as for `PadCollate`.
         """
         if self._pipeline.collate:
             raise ValueError("the dataset is batched already; call batch() once")
@@ -282,7 +309,8 @@ class Dataset(IterableDataset[Any]):
                 raise ValueError("max_tokens needs at least one feature")
             checked = tuple((name, whole_number(limit, "max_tokens", 1)) for name, limit in limits.items())
             chosen = {"budget": TokenBudget(checked, whole_number(rows_multiple_of, "rows_multiple_of", 1))}
-        return self._with(settings=replace(self._pipeline.settings, **chosen), collate=PadCollate(None, **padding))
+        collate = PadCollate(None, pad_value, side, multiple_of, pad_to, truncate, masks, layout)
+        return self._with(settings=replace(self._pipeline.settings, **chosen), collate=collate)
 
     def repeat(self, times: int | None = None) -> Dataset:
         """Several laps over the data as one pass, each in a new order if shuffled. With None it never ends."""
@@ -338,7 +366,7 @@ class Dataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`, in place. A position loaded for that epoch is kept."""
-        callers.refuse_second_sharding(lambda: share_of(self._pipeline).world)
+        refuse_second_sharding(self._pipeline)
         choice = Choice(Position(whole_number(epoch, "epoch")))
         working.up_to_date(self._passes).choose(choice, self._pipeline.settings.first_run)
 

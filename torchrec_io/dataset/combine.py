@@ -13,12 +13,20 @@ from .base import Dataset
 
 
 def zip(*datasets: Dataset) -> Dataset:
-    """Record i has the features of record i of each dataset, however their files are cut. Unequal counts raise."""
+    """Record i has the features of record i of each dataset, however their files are cut. Unequal counts raise.
+
+    >>> list(rio.zip(ds, ds.rename({"ids": "target", "label": "weight"})).features)
+    ['ids', 'label', 'target', 'weight']
+    """
     return _combined(datasets, "zip", Zipped)
 
 
 def concat(*datasets: Dataset) -> Dataset:
-    """The records of each dataset in turn. They must have the same features."""
+    """The records of each dataset in turn. They must have the same features.
+
+    >>> len(rio.concat(ds, ds.slice(0, 2)))
+    8
+    """
     return _combined(datasets, "concat", Concatenated)
 
 
@@ -29,6 +37,9 @@ def mix(
 
     Each dataset's share of a pass is exact. One with too few records repeats them evenly, and one with too many gives
     others in each epoch. `seed` is as for `shuffle`.
+
+    >>> sum(int(record["label"] == 0) for record in rio.mix([ds.slice(0, 1), ds.slice(1)], [3, 1], num_records=8))
+    6
     """
     parts = tuple(datasets)
     joined = _combined(parts, "mix", Concatenated, allowed={"shuffle"})

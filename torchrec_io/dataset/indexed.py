@@ -21,6 +21,9 @@ class IndexedDataset(Dataset[Any]):
     """All the records by number, on every rank: a sampler does the shuffling and the sharding.
 
     It has no passes, so `map(rng=True)` takes its seeds from torch's generator, as other map-style datasets do.
+
+    >>> int(ds.indexed()[-1]["label"])
+    5
     """
 
     def __init__(self, source: Source) -> None:
@@ -28,6 +31,7 @@ class IndexedDataset(Dataset[Any]):
 
     @property
     def features(self) -> dict[str, Feature]:
+        """The schema."""
         return dict(self.source.features)
 
     def __len__(self) -> int:

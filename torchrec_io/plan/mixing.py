@@ -1,7 +1,7 @@
 """Mixing datasets by weight.
 
-A lap has a fixed number of slots for each part. Where a part has more records than slots, each slot owns a run of them
-and takes the next one on each lap, so all are seen in time and no two slots ever take the same one.
+A lap has a fixed number of seats for each part. Where a part has more records than seats, each seat owns a run of them
+and takes the next one on each lap, so all are seen in time and no two seats ever take the same one.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ class Mix:
     num_records: int | None = None
 
     def quotas(self, counts: Sequence[int]) -> list[int]:
-        """Each part's slots: its exact share, with the largest remainders rounded up."""
+        """Each part's seats: its exact share, with the largest remainders rounded up."""
         total = sum(counts) if self.num_records is None else self.num_records
         shares = [total * Fraction(weight) / sum(map(Fraction, self.weights)) for weight in self.weights]
         quotas = [int(share) for share in shares]
@@ -35,7 +35,7 @@ class Mix:
 
 
 class Mixture:
-    """Slots, grouped into strata that each fill a window and hold every part in proportion."""
+    """Seats, grouped into strata that each fill a window and hold every part in proportion."""
 
     def __init__(self, mix: Mix, parts: Sequence[Layout], seed: int, window_bytes: int | None) -> None:
         self._counts = [part.count for part in parts]
@@ -52,15 +52,15 @@ class Mixture:
         self._cells = offsets_of(cells.ravel())
         self.layout = Layout(cells.sum(axis=1), np.full(strata, window_bytes if strata > 1 else size), whole=True)
 
-    def records(self, slots: np.ndarray, draw: Draw) -> np.ndarray:
-        """The record, counted over all the parts, that each slot takes on this lap."""
-        cells = owner(self._cells, slots)
-        numbers = self._edges.ravel()[cells] + slots - self._cells[cells]
-        out = np.empty(len(slots), np.int64)
+    def records(self, seats: np.ndarray, draw: Draw) -> np.ndarray:
+        """The record, counted over all the parts, that each seat takes on this lap."""
+        cells = owner(self._cells, seats)
+        numbers = self._edges.ravel()[cells] + seats - self._cells[cells]
+        out = np.empty(len(seats), np.int64)
         for part, where in groups(cells % len(self._counts)):
             count, quota = self._counts[part], self._quotas[part]
             first, stop = (_scaled(numbers[where] + k, count, quota) for k in (0, 1))
-            # Ranks may disagree on the turn, so it only moves a slot within the run that the slot owns.
+            # Ranks may disagree on the turn, so it only moves a seat within the run that the seat owns.
             shift, turn = (draw.run + draw.epoch) % count, draw.twin + draw.turn
             shift, turn = (shift + turn, 0) if draw.lanes == 1 else (shift, turn)
             places = (first + turn % np.maximum(stop - first, 1) + shift + draw.lap) % count

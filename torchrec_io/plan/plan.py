@@ -226,36 +226,36 @@ class Plan:
                 draw = draw._replace(
                     lap=lap, lanes=at.lanes if lap == at.origin // self.order.layout.count else at.world
                 )
-                slots = self.order.ids(positions[where], draw)
-                ids[where], seeds[where] = self._records(slots, draw), slots + draw.own_key
+                seats = self.order.ids(positions[where], draw)
+                ids[where], seeds[where] = self._records(seats, draw), seats + draw.own_key
             return ids, seeds, None
         if settings.packing:
             rows = self._rows(draw)
             counts = rows.region_counts
             order = Order(Layout(counts, np.full(len(counts), counts.max()), True), settings.shuffled, counts.max())
-            slots, starts, edges = rows.pieces(order.ids(items, draw), draw.shared_key if settings.shuffled else None)
-            ids = self._records(slots, draw)
+            seats, starts, edges = rows.pieces(order.ids(items, draw), draw.shared_key if settings.shuffled else None)
+            ids = self._records(seats, draw)
             totals = self._facts.lengths(settings.packing.names[0], ids)
             lengths = np.minimum(totals - starts, settings.packing.size)
-            return ids, slots + draw.own_key, Pieces(starts, lengths, totals, edges)
-        slots = self._buckets(draw).members(items, draw) if settings.budget else self.order.ids(items, draw)
-        return self._records(slots, draw), slots + draw.own_key, None
+            return ids, seats + draw.own_key, Pieces(starts, lengths, totals, edges)
+        seats = self._buckets(draw).members(items, draw) if settings.budget else self.order.ids(items, draw)
+        return self._records(seats, draw), seats + draw.own_key, None
 
     def _draw(self, at: Position) -> Draw:
         return Draw(self.settings.seed, at.epoch, at.turn, at.lap, at.lanes, at.run, at.twin)
 
-    def _records(self, slots: np.ndarray, draw: Draw) -> np.ndarray:
+    def _records(self, seats: np.ndarray, draw: Draw) -> np.ndarray:
         if not self._mixture:
-            return slots
+            return seats
         # Which records are drawn decides the count of steps here, so it must not depend on a rank's own turn.
-        return self._mixture.records(slots, draw.agreed if self._by_length else draw)
+        return self._mixture.records(seats, draw.agreed if self._by_length else draw)
 
     def _regions(self) -> Iterator[np.ndarray]:
-        """The slots in parts that can each be read together."""
+        """The seats in parts that can each be read together."""
         for first, stop in itertools.pairwise(self.order.regions().tolist()):
-            slots = np.arange(first, stop)
+            seats = np.arange(first, stop)
             scattered = self.settings.shuffled and self.order.is_windowed
-            yield np.sort(self.order.spread(slots, self.settings.seed)) if scattered else slots
+            yield np.sort(self.order.spread(seats, self.settings.seed)) if scattered else seats
 
     def _templated(self, draw: Draw, compute: Callable[[], Any], wrap: Callable[[Any], Any]) -> Any:
         """The buckets or rows of a lap. They are the same for every lap unless a mix draws its records."""
@@ -270,8 +270,8 @@ class Plan:
         budget = self.settings.budget
         assert budget
 
-        def lengths(name: str, slots: np.ndarray) -> np.ndarray:
-            return self._facts.lengths(name, self._records(slots, draw))
+        def lengths(name: str, seats: np.ndarray) -> np.ndarray:
+            return self._facts.lengths(name, self._records(seats, draw))
 
         return self._templated(
             draw,
@@ -283,7 +283,7 @@ class Plan:
         packing = self.settings.packing
         assert packing
 
-        def lengths(slots: np.ndarray) -> np.ndarray:
-            return self._facts.lengths(packing.names[0], self._records(slots, draw))
+        def lengths(seats: np.ndarray) -> np.ndarray:
+            return self._facts.lengths(packing.names[0], self._records(seats, draw))
 
         return self._templated(draw, lambda: lay_out_rows(self._regions(), lengths, packing.size), PackedRows)

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._compat.processes import group_store
 from ..plan.permute import key_of
 from ..plan.position import LOOK
 from ..plan.state import differences
@@ -77,7 +78,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def can_compare() -> bool:
-    return has_group() and not _board.is_inherited
+    return has_group() and not _board.is_inherited and group_store() is not None
 
 
 def _key(rank: int) -> str:
@@ -92,7 +93,7 @@ class Agreement:
         self._rank, self._world = dist.get_rank(), len(peers)
         at = peers.index(self._rank)
         self._unheard = {peers[at - 1], peers[(at + 1) % len(peers)]}
-        self._store = dist.distributed_c10d._get_default_store()
+        self._store = group_store()
         kind = self._kind = f"{key_of(json.dumps([about, peers], sort_keys=True)):x}"
         number = _board.made.get(kind) or 0
         self._post: dict[str, Any] = {

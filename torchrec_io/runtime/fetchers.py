@@ -6,12 +6,11 @@ What comes out is what that `collate_fn` would have made. Nothing is done if oth
 from __future__ import annotations
 
 import itertools
-import sys
 from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from .._compat.callers import FETCHER
+from .._compat import dataloader
 from ..collate import PLAIN, PadCollate, is_stacked, pad_collate
 from ..columns.column import Columns, concatenate, slice_columns, to_records
 from .transport import seal_results
@@ -24,7 +23,9 @@ class StandIn:
 
     def __init__(self, collate: Any, is_batching: bool, is_finished: bool, has_columns: bool) -> None:
         self._collate = PLAIN if collate is pad_collate else collate
-        is_known = type(self._collate) is PadCollate or collate is default_collate
+        is_known = type(self._collate) is PadCollate or (
+            collate is default_collate and dataloader.has_stock_collation()
+        )
         self.takes_rows = is_batching and has_columns and is_known
         # Looking for NumPy arrays in a finished batch is slow for lists of strings.
         self._is_idle = is_finished and collate is default_convert
@@ -65,13 +66,13 @@ def stand_in(dataset: object, is_finished: bool = False, has_columns: bool = Fal
         is_finished: the items are batches of our own making.
         has_columns: the items are records as a format decodes them.
     """
-    frame = sys._getframe(1).f_back
-    fetcher: Any = frame.f_locals.get("self") if frame and frame.f_globals.get("__name__") == FETCHER else None
-    if getattr(fetcher, "dataset", None) is not dataset:
+    fetcher = dataloader.calling_fetcher(dataset, 2)
+
+    def make() -> StandIn | None:
+        found = fetcher and StandIn(fetcher.collate_fn, fetcher.auto_collation, is_finished, has_columns)
+        if fetcher and found:
+            fetcher.collate_fn = found
         seal_results()
-        return None
-    if not hasattr(fetcher, "_stand_in"):
-        fetcher.collate_fn = StandIn(fetcher.collate_fn, fetcher.auto_collation, is_finished, has_columns)
-        fetcher._stand_in = fetcher.collate_fn
-        seal_results()
-    return fetcher._stand_in
+        return found or None
+
+    return dataloader.kept_on(fetcher, "stand_in", make) if fetcher else make()

@@ -141,7 +141,7 @@ def read_blocks(
     if not source.has_maps:
         _ = source.features  # Settled before threads would each work it out.
     if repeated and not pipeline.settings.shuffled and turns.worker == 0 and share.tail == "repeat":
-        _warn_of_repeats(repeated, share)
+        _warn_of_repeats(repeated, share, pipeline.has_records)
     waits = pipeline.has_maps and not pipeline.threads
     """Whether each item is finished only when the caller asks for it, so that maps run as in a plain loop."""
     in_worker, together = get_worker_info() is not None, _STEPS_TO_A_DEVICE if finish else 1
@@ -190,10 +190,10 @@ def read_blocks(
             lookahead.end_lap(last=True)
 
 
-def _warn_of_repeats(repeated: int, share: Share) -> None:
+def _warn_of_repeats(repeated: int, share: Share, has_records: bool) -> None:
+    batching = "Use .batch(size), which evens the ranks out with smaller batches, or use" if has_records else "Use"
     warnings.warn(
         f"to keep {share.world} ranks in step, this pass repeats {repeated} record(s), which would bias an "
-        "evaluation. Use .batch(size), which evens the ranks out without repeats where it can, or "
-        ".shard(tail='mask'), which marks the repeats.",
+        f"evaluation. {batching} .shard(tail='mask'), which marks the repeats.",
         stacklevel=2,
     )

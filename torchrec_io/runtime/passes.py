@@ -13,9 +13,9 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, field, replace
-from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple, Protocol
 
+from .._compat.processes import is_spawning
 from ..plan.position import LOOK, Position, Terms, successor
 from ..plan.state import Saved
 
@@ -188,12 +188,12 @@ class Passes(Cursor):
         self._reached: Position | None = None
         self.is_lent = False
         """Whether workers or a Loader made the last pass, whose position is then not known here."""
-        self.token, self.time = uuid.uuid4().hex, next(clock)
+        self.token, self.time, self.pid = uuid.uuid4().hex, next(clock), os.getpid()
         owners[self.token] = self
 
     def __getstate__(self) -> dict[str, Any]:
         self.catch_up()
-        choice, token = self.choice and replace(self.choice), self.token if get_spawning_popen() else None
+        choice, token = self.choice and replace(self.choice), self.token if is_spawning() else None
         return {**vars(self), "passes": {}, "current": None, "choice": choice, "token": token}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

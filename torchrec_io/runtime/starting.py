@@ -5,15 +5,17 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from types import FrameType
 
 from torch.utils.data import get_worker_info
 
-from .._compat import callers
+from .._compat import dataloader, stack
+from ..plan.permute import key_of
 from ..plan.plan import Turns
 from ..plan.position import LOOK, Position, Terms
 from ..plan.steps import Share
 from ..sources.base import digest
+from ..sources.transforms import Map
 from . import working
 from .agreement import Agreement, can_compare
 from .iterator import Blocks, Progress, with_calls
@@ -27,8 +29,22 @@ Read = Callable[[Position, Share, Turns], Blocks]
 
 def share_of(pipeline: Pipeline) -> Share:
     """A pass that a map or a `__getitem__` makes for its own use is not split among ranks."""
-    is_private = pipeline.workers is not True and callers.single_call() is not None
+    is_private = pipeline.workers is not True and _single_call() is not None
     return Share(*(pipeline.rank or ((0, 1) if is_private else own_rank())), pipeline.tail)
+
+
+def _single_call() -> FrameType | None:
+    return dataloader.single_call(Map.__call__.__code__)
+
+
+def refuse_second_sharding(pipeline: Pipeline) -> None:
+    """Accelerate keeps one rank's part of whatever it is given, and each of our ranks has only its part already."""
+    if stack.is_under_accelerate() and (world := share_of(pipeline).world) > 1:
+        raise RuntimeError(
+            f"Accelerate is sharding a dataset that shards itself, so training would see 1/{world} of the data. "
+            "Use torchrec_io.Loader(dataset) in place of the DataLoader. For the Hugging Face Trainer, pass "
+            "dataset.indexed() and data_collator=torchrec_io.pad_collate."
+        )
 
 
 def own_rank() -> tuple[int, int]:
@@ -39,10 +55,11 @@ def chain_of(pipeline: Pipeline, passes: Passes) -> Chain:
     chain, info = pipeline.chain(share_of(pipeline)), get_worker_info()
     if info and (visit := working.visit()):
         return chain._replace(shift=lambda start: visit.shift(passes, start, pipeline.location, pipeline.is_unseeded))
-    if info and pipeline.is_unseeded:  # The parent hears nothing of this pass, but torch's seed is new in each epoch.
-        return chain._replace(
-            shift=lambda start: replace(start, twin=(info.seed - info.id * bool(pipeline.workers)) >> 16)
-        )
+    if info and (pipeline.is_unseeded or not _single_call()):
+        # The parent hears nothing of this pass, but torch's seed is new in each epoch.
+        is_split = pipeline.workers or not _single_call()
+        twin = key_of(info.seed - info.id * is_split) >> 14
+        return chain._replace(shift=lambda start: start if start.world else replace(start, twin=twin))
     return chain
 
 
@@ -72,7 +89,7 @@ class Start:
         self._since, self.progress = next(clock), Progress()
         self._dealer = None
         if visit := working.visit():
-            self._dealer = callers.dealing_wrapper()
+            self._dealer = dataloader.dealing_wrapper()
             visit.refresh(passes)
             if restored := passes.restored():  # Torchdata drops these workers unasked if the pass was over.
                 is_over = pipeline.plan.left(restored, share_of(pipeline)) == 0
@@ -80,8 +97,8 @@ class Start:
 
     def blocks(self, read: Read) -> Blocks:
         pipeline, passes, progress = self._pipeline, working.up_to_date(self._passes), self.progress
-        callers.refuse_second_sharding(lambda: share_of(pipeline).world)
-        call = None if pipeline.workers else callers.single_call()
+        refuse_second_sharding(pipeline)
+        call = None if pipeline.workers else _single_call()
         share, visit = share_of(pipeline), None if call else working.visit()
         turns = self._turns(call is not None)
         goes_on = self._is_loader and pipeline.settings.laps is None
@@ -94,7 +111,7 @@ class Start:
 
         with pipeline.kept_generators():
             chain = chain_of(pipeline, passes)
-        is_own_peek = callers.is_peek()
+        is_own_peek = stack.is_peek()
         found = passes.begin(chain, progress, terms, self._since, is_own_peek or bool(visit and visit.is_peek))
         progress.on_close.append(passes.catch_up)
         blocks = read(found.start, share, turns)
@@ -110,28 +127,31 @@ class Start:
 
     def _turns(self, is_private: bool) -> Turns:
         info, pipeline = get_worker_info(), self._pipeline
-        size = 1 if self._is_loader or is_private else callers.loader_batch_size()
+        size = 1 if self._is_loader or is_private else dataloader.loader_batch_size()
         if not info or info.num_workers == 1 or is_private or pipeline.workers is False:
             return Turns(size=size)
         if self._is_loader:
             raise RuntimeError(
                 f"a Loader is being read in a DataLoader worker. Read the dataset itself. {SPLIT_ADVICE}"
             )
-        if pipeline.workers is None and not self._is_direct and (dealer := self._dealer or callers.dealing_wrapper()):
+        if (
+            pipeline.workers is None
+            and not self._is_direct
+            and (dealer := self._dealer or dataloader.dealing_wrapper())
+        ):
             raise RuntimeError(
                 f"{dealer} seems to deal data out to workers, and a dataset splits itself among them too, so only "
                 f"1/{info.num_workers} of the records would be read. {SPLIT_ADVICE}"
             )
-        return Turns(info.id, info.num_workers, size)
+        # If a batch's size cannot be seen, the first worker makes them all, so that they are as many as `len` says.
+        return Turns(info.id, info.num_workers, size if dataloader.shows_batch_size() else 1 << 48)
 
-    def _within(self, call: Any, blocks: Blocks) -> Blocks:
+    def _within(self, call: FrameType, blocks: Blocks) -> Blocks:
         """A pass that was taken for one call's own must end in it, or all workers and ranks would train on the same."""
         info, pipeline = get_worker_info(), self._pipeline
 
         def check(item: int) -> int:
-            if not callers.is_running(call) and (
-                (info and info.num_workers > 1) or (pipeline.rank or own_rank())[1] > 1
-            ):
+            if not stack.is_running(call) and ((info and info.num_workers > 1) or (pipeline.rank or own_rank())[1] > 1):
                 raise RuntimeError(
                     "an iterator that began in a map, a __getitem__ or a worker_init_fn is still being read after it, "
                     f"so every worker and rank would get the same records. {SPLIT_ADVICE}"
@@ -166,7 +186,7 @@ class Start:
         blocks: Blocks,
     ) -> Blocks:
         """Tell the parent of the pass, and again just before this worker's last item of it."""
-        pipeline, start, fetch = self._pipeline, found.start, callers.worker_fetch()
+        pipeline, start, fetch = self._pipeline, found.start, dataloader.worker_fetch()
         terms, is_guessed = pipeline.terms(share, start, turns.size), turns.workers > 1 and not self._is_direct
         is_guessed &= pipeline.workers is None
         is_known = visit.is_known(self._passes)
@@ -191,8 +211,8 @@ class Start:
         yield from with_calls(blocks, note)
         if not last:
             visit.note(name, start, made=True, **facts)
-        if is_guessed and self.progress.count and fetch is callers.worker_fetch():
-            if collector := callers.collecting_wrapper():
+        if is_guessed and self.progress.count and fetch is dataloader.worker_fetch():
+            if collector := dataloader.collecting_wrapper():
                 raise RuntimeError(
                     f"{collector} reads {pipeline.title} to its end before it passes anything on, and in this worker "
                     f"would get only 1/{turns.workers} of the records. {SPLIT_ADVICE}"

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import pickle
 from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +16,8 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from .._compat.callers import worker_fetcher
+from .._compat.dataloader import worker_fetcher
+from .._compat.processes import send_as
 from ..columns.memory import allocator
 from . import slots
 
@@ -106,4 +106,4 @@ def _receive(rest: Any, sizes: list[int], loans: list[Any]) -> Any:
     return pickle.loads(stream.data, buffers=buffers)
 
 
-ForkingPickler.register(_Sealed, lambda sealed: _send(sealed.content))
+send_as(_Sealed, lambda sealed: _send(sealed.content))

@@ -9,18 +9,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import shutil
 import threading
 import time
-import weakref
+from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from .._compat import callers
+from .._compat.dataloader import watch_launching
+from .._compat.stack import is_peek
 from ..plan.position import LOOK, Position, Terms
 from ..storage.scratch import Scratch
 from .agreement import Agreement, can_compare
@@ -80,15 +82,15 @@ class _Reported:
 class _Round:
     """One pass of a DataLoader, in which workers may make any number of passes over our datasets."""
 
-    def __init__(self, folder: str, number: int, workers: int, dataset: Any) -> None:
+    def __init__(self, folder: str, workers: int, rival: tuple[str, str] | None, number: int) -> None:
         self.workers, self.taken, self.ended, self.closed = workers, 0, False, False
         self.refusal: str | None = None
-        self.pid, self._is_peek = os.getpid(), callers.is_peek()
+        self.pid, self._is_peek = os.getpid(), is_peek()
         self._path, self._read, self._due = os.path.join(folder, f"{number}.notes"), 0, 0.0
         self._passes: dict[Any, _Reported] = {}
         self._latest: dict[Any, _Reported] = {}
         self._restored, self._lock = set[str](), threading.RLock()
-        self.rival = getattr(dataset, "_rival", None)
+        self.rival = rival
         catch_up()
         for cursor in (*families.values(), *owners.values()):
             cursor.catch_up()
@@ -204,57 +206,40 @@ def catch_up() -> None:
         found.read_notes()
 
 
-class _Watch:
+class _Watcher:
     """Belongs to one DataLoader iterator, which persistent workers use for many passes."""
 
-    def __init__(self, iterator: Any) -> None:
-        self._scratch, self._number = Scratch(), 0
+    def __init__(self, dataset: Any, workers: int) -> None:
+        self._scratch, self._numbers = Scratch(), itertools.count()
         self.launch = Launch(str(self._scratch.path("rounds")), live_rank())
-        self.round = _Round(self.launch.folder, 0, iterator._num_workers, iterator._dataset)
+        self._begin = functools.partial(_Round, self.launch.folder, workers, getattr(dataset, "_rival", None))
+        self._round = self._begin(next(self._numbers))
 
-    def restart(self, iterator: Any) -> None:
-        self.close()
-        shutil.rmtree(self.launch.folder, ignore_errors=True)
-        self._number += 1
-        self.round = _Round(self.launch.folder, self._number, iterator._num_workers, iterator._dataset)
-
-    def close(self) -> None:
-        self.round.close()
-
-
-@functools.cache
-def _watched(kind: Any) -> type:
-    def __next__(self: Any) -> Any:
-        found = self._torchrec_io.round
-        if found.refusal:
-            raise RuntimeError(found.refusal)
+    def take(self, get: Callable[[], Any]) -> Any:
+        if self._round.refusal:
+            raise RuntimeError(self._round.refusal)
         try:
-            item = kind.__next__(self)
+            item = get()
         except StopIteration:
-            found.end()
+            self._round.end()
             raise
-        found.hand_out()
+        self._round.hand_out()
         return item
 
-    def _reset(self: Any, loader: Any, first_iter: bool = False, **options: Any) -> None:
-        if not first_iter:
-            self._torchrec_io.restart(self)
-        kind._reset(self, loader, first_iter, **options)
+    def restart(self) -> None:
+        self.close()
+        shutil.rmtree(self.launch.folder, ignore_errors=True)
+        self._round = self._begin(next(self._numbers))
 
-    return type(kind.__name__, (kind,), {"__next__": __next__, "_reset": _reset, "__module__": kind.__module__})
+    def close(self) -> None:
+        self._round.close()
 
 
 def watch_launch() -> Launch | None:
     """If a DataLoader over an iterable is starting a worker just now, watch it, and return what to tell the worker."""
-    iterator = callers.launching_iterator()
-    if (
-        iterator is None
-        or not isinstance(iterator._dataset, IterableDataset)
-        or isinstance(iterator._dataset, Unwatched)
-    ):
-        return None
-    if not hasattr(iterator, "_torchrec_io"):
-        iterator._torchrec_io = watch = _Watch(iterator)
-        iterator.__class__ = _watched(iterator.__class__)
-        weakref.finalize(iterator, watch.close).atexit = False
-    return iterator._torchrec_io.launch
+
+    def make(dataset: Any, workers: int) -> _Watcher | None:
+        is_wanted = isinstance(dataset, IterableDataset) and not isinstance(dataset, Unwatched)
+        return _Watcher(dataset, workers) if is_wanted else None
+
+    return watcher.launch if (watcher := watch_launching(make)) else None

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .._compat import callers
+from .._compat.dataloader import kept_on, worker_fetcher
 from ..plan.permute import key_of
 from ..plan.position import Position
 from ..storage import scratch
@@ -90,7 +90,7 @@ class Visit:
         """Another order than `start`'s, where the parent's positions alone would replay one."""
         if start.world or passes.is_chosen_here:
             return start
-        if is_unseeded and not self._is_watched:
+        if not self._is_watched and (is_unseeded or passes.pid != os.getpid()):
             return replace(start, twin=key_of(self._seed, self.number) >> 14)
         # DataLoaders that start together, as under `zip`, are given the same positions.
         turns = sum(token == passes.token or (is_unseeded and files == location) for token, files in self._rivals)
@@ -121,11 +121,9 @@ def _read_brief() -> dict[str, Any]:
 def visit() -> Visit | None:
     """The visit under way, in a worker of a DataLoader over an iterable."""
     info = get_worker_info()
-    if not info or not isinstance(info.dataset, IterableDataset) or (fetcher := callers.worker_fetcher()) is None:
+    if not info or not isinstance(info.dataset, IterableDataset) or (fetcher := worker_fetcher()) is None:
         return None
-    if not hasattr(fetcher, "_torchrec_io"):
-        fetcher._torchrec_io = Visit()
-    return fetcher._torchrec_io
+    return kept_on(fetcher, "visit", Visit)
 
 
 def up_to_date(passes: Passes) -> Passes:

@@ -176,7 +176,11 @@ class Source(ABC):
     def check_names(self, names: Sequence[str]) -> None:
         for name in names:
             if len(self) and name not in self.features:
-                raise unknown_feature(name, self.features)
+                if not self.has_maps:
+                    raise unknown_feature(name, self.features)
+                gives = f"has the keys {list(self.features)}" if self.features else "is not a dict"
+                cause = f"the result of the map before this step {gives}. Have the map return the feature, as in"
+                raise SchemaError(f"{cause} {{**record, ...}}, or filter before the map", feature=name)
 
 
 class Fetcher(Protocol):

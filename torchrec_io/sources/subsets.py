@@ -15,6 +15,7 @@ from ..plan.order import Layout
 from ..plan.permute import key_of, permute
 from .base import Derived, Source, digest
 from .reading import Ask, Staged
+from .transforms import Map
 
 _AT_ONCE = 1 << 20
 _MOST_SKIPPED = 1000  # A preview holds the records before its own in memory too.
@@ -131,16 +132,25 @@ class Filter(_Filtered):
 
     def __init__(self, parent: Source, keep: Callable[[Any], Any], names: Sequence[str] | None) -> None:
         super().__init__(parent)
-        self._keep, self._names = keep, names
+        self._keep, self._names = Map(keep, False, 0), names
 
     def _choose(self) -> Iterator[np.ndarray]:
         self.parent.check_names(self._names or ())
         for ids in self.parent.blocks("Filtering"):
-            yield ids[[bool(self._keep(record)) for record in to_records(self.parent.read(ids, self._names))]]
+            yield ids[self._verdicts(self.parent.read(ids, self._names))]
+
+    def _verdicts(self, columns: Columns) -> list[bool]:
+        try:
+            return [bool(self._keep(record, 0)) for record in to_records(columns)]
+        except KeyError as error:
+            if self._names is None or not error.args or error.args[0] not in self.parent.features:
+                raise
+            cause = f"the filter asks for it, but is given only features={list(self._names)}; add it there"
+            raise SchemaError(cause, feature=error.args[0]) from None
 
     def _failures(self, columns: Columns) -> Sequence[bool]:
         seen = columns if self._names is None else {name: columns[name] for name in self._names}
-        return [not self._keep(record) for record in to_records(seen)] if self.has_random_maps else []
+        return [not kept for kept in self._verdicts(seen)] if self.has_random_maps else []
 
 
 class LengthFilter(_Filtered):

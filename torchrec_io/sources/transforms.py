@@ -9,7 +9,7 @@ import numpy as np
 
 from .._support.lazy import lazy
 from ..columns.column import WHOLE, Column, Columns, to_records
-from ..errors import SchemaError, unknown_feature
+from ..errors import SchemaError
 from ..features import Feature, feature_like
 from .base import Derived, Source
 from .reading import Ask, Staged
@@ -103,8 +103,7 @@ class Renamed(Derived):
         return {self._mapping.get(name, name): classes for name, classes in self.parent.class_names.items()}
 
     def lengths(self, name: str) -> np.ndarray:
-        if len(self) and name not in self._old_names:
-            raise unknown_feature(name, self._old_names)
+        self.check_names([name])
         return self.parent.lengths(self._old_names.get(name, name))
 
     def preview(self, count: int) -> Source:

@@ -1,0 +1,192 @@
+"""What we read and change in torch's and torchdata's loaders. In one that is not recognised, these find nothing."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from .stack import is_in_a_yielding_loop, is_worker_loop, module_of, stack
+
+T = TypeVar("T")
+
+_FETCHER = "torch.utils.data._utils.fetch"
+_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+_OURS = __name__.partition(".")[0] + "."
+
+
+def _frames(*modules: str) -> Iterator[FrameType]:
+    return (frame for frame in stack() if module_of(frame) in modules)
+
+
+class _Probe(IterableDataset[int]):
+    def __iter__(self) -> Iterator[int]:
+        yield loader_batch_size()
+
+
+@functools.cache
+def shows_batch_size() -> bool:
+    """Whether `loader_batch_size` works on this torch."""
+    return list(DataLoader(_Probe(), 3, collate_fn=list, generator=torch.Generator())) == [[3]]
+
+
+def has_stock_collation() -> bool:
+    """Whether nobody has changed what `default_collate` does with a type, which its docs allow."""
+    handlers = getattr(sys.modules[default_collate.__module__], "default_collate_fn_map", {None: None})
+    return all(getattr(handler, "__module__", None) == default_collate.__module__ for handler in handlers.values())
+
+
+def calling_fetcher(dataset: object, depth: int) -> Fetcher | None:
+    """The fetcher of `dataset`, if the call that lies `depth` above the caller is its."""
+    frame = next(itertools.islice(stack(sys._getframe(1)), depth, None), None)
+    fetcher: Any = frame.f_locals.get("self") if frame and module_of(frame) == _FETCHER else None
+    is_known = hasattr(fetcher, "collate_fn") and hasattr(fetcher, "auto_collation")
+    return fetcher if is_known and getattr(fetcher, "dataset", None) is dataset else None
+
+
+class Fetcher(Protocol):
+    """Makes a DataLoader's items in one pass. `auto_collation` if it batches."""
+
+    collate_fn: Callable[[Any], Any]
+    auto_collation: bool
+
+
+def kept_on(holder: object, name: str, make: Callable[[], T]) -> T:
+    """A value of ours that lives as long as a fetcher or an iterator."""
+    key = f"_torchrec_io_{name}"
+    return vars(holder)[key] if key in vars(holder) else vars(holder).setdefault(key, make())
+
+
+def end_workers(iterator: Any) -> None:
+    """Now, and not when the iterator is collected."""
+    getattr(iterator, "_shutdown_workers", lambda: None)()
+
+
+def loader_batch_size() -> int:
+    """The size of the batch that a DataLoader is collecting, or 1.
+
+    Workers that take turns in runs of this size make the same batches as one process, and as many as `len` says.
+    """
+    for frame in _frames(_FETCHER):
+        index = frame.f_locals.get("possibly_batched_index")
+        return len(index) if isinstance(index, list) else 1
+    return 1
+
+
+def worker_fetch() -> FrameType | None:
+    """The call in which a worker's loop is making its fetcher or fetching from it, if this thread is in one."""
+    found = None
+    for frame in stack():
+        if is_worker_loop(frame):
+            return found
+        if module_of(frame) == _FETCHER:
+            found = frame
+        elif module_of(frame) in _LOADERS and frame.f_code.co_name != "create_fetcher":  # That was a nested loader's.
+            found = None
+    return None
+
+
+def worker_fetcher() -> Fetcher | None:
+    """The fetcher of a worker's pass under way. Each pass has another. It is None during `worker_init_fn`."""
+    if frame := worker_fetch():
+        return frame.f_locals.get("self")
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    return next((frame.f_locals.get("fetcher") for frame in stack(main) if is_worker_loop(frame)), None)
+
+
+def single_call(mapping: CodeType) -> FrameType | None:
+    """The call of a map, a filter, a map-style dataset or a `worker_init_fn` that the caller is in, if any.
+
+    `mapping` is the code through which we call users' maps and filters.
+    """
+    inner, is_fetching = None, False
+    for frame in stack():
+        module = module_of(frame)
+        if frame.f_code is mapping or (module == _FETCHER and not _is_iterating(frame)):
+            return frame
+        if is_worker_loop(frame):
+            return None if is_fetching or frame.f_locals.get("fetcher") else inner
+        inner, is_fetching = frame, is_fetching or module == _FETCHER
+    return None
+
+
+def _is_iterating(fetch: FrameType) -> bool:
+    return isinstance(getattr(fetch.f_locals.get("self"), "dataset", _Probe()), IterableDataset)
+
+
+def _wrappers() -> list[FrameType]:
+    """The calls between a worker's fetcher and us, innermost first."""
+    fetch = worker_fetch()
+    between = itertools.takewhile(lambda frame: frame is not fetch, stack())
+    return [frame for frame in between if fetch and not module_of(frame).startswith((_OURS, "torch.utils.data."))]
+
+
+def dealing_wrapper() -> str | None:
+    """The name of a wrapper that asks how many workers there are, as one does that deals data out to them."""
+    codes = (frame.f_code for frame in _wrappers())
+    return next((code.co_qualname for code in codes if {"get_worker_info", "num_workers"} <= set(code.co_names)), None)
+
+
+def collecting_wrapper() -> str | None:
+    """The name of a wrapper that is collecting our items, and not passing them on as they come."""
+    frames, fetch = _wrappers(), worker_fetch()
+    if not frames or not fetch:
+        return None
+    generators = [frame for frame in frames if frame.f_code.co_flags & inspect.CO_GENERATOR]
+    if fetch.f_code.co_name != "fetch" or not (frames[-1] in generators or frames[-1].f_code.co_name == "__next__"):
+        return frames[-1].f_code.co_qualname
+    return next((frame.f_code.co_qualname for frame in generators if not is_in_a_yielding_loop(frame)), None)
+
+
+class Watcher(Protocol):
+    def take(self, get: Callable[[], Any]) -> Any:
+        """Stands in for the iterator's `__next__`, which is `get`."""
+
+    def restart(self) -> None:
+        """Persistent workers are about to begin another pass."""
+
+    def close(self) -> None: ...
+
+
+W = TypeVar("W", bound=Watcher)
+
+
+def watch_launching(make: Callable[[Any, int], W | None]) -> W | None:
+    """The watcher of the DataLoader iterator that is starting a worker just now, if any.
+
+    `make` is given its dataset and its number of workers, once, and may decline.
+    """
+    frame = next(_frames(*_LOADERS), None)
+    iterator: Any = frame.f_locals.get("self") if frame and frame.f_code.co_name == "__init__" else None
+    if not all(hasattr(iterator, name) for name in ("_workers", "_dataset", "_num_workers", "_reset")):
+        return None
+
+    def attach() -> W | None:
+        if watcher := make(iterator._dataset, iterator._num_workers):
+            iterator.__class__ = _watched(iterator.__class__)
+            weakref.finalize(iterator, watcher.close).atexit = False
+        return watcher
+
+    return kept_on(iterator, "watcher", attach)
+
+
+@functools.cache
+def _watched(kind: Any) -> type:
+    def __next__(self: Any) -> Any:
+        return self._torchrec_io_watcher.take(functools.partial(kind.__next__, self))
+
+    def _reset(self: Any, loader: Any, first_iter: bool = False, **options: Any) -> None:
+        if not first_iter:
+            self._torchrec_io_watcher.restart()
+        kind._reset(self, loader, first_iter, **options)
+
+    return type(kind.__name__, (kind,), {"__next__": __next__, "_reset": _reset, "__module__": kind.__module__})
