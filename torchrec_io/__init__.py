@@ -33,7 +33,7 @@ _HOMES = {
     "write_sequence_record": "formats.kaldi.opennmt",
     "zip": "dataset",
 }
-_MODULES = ("collate", "convert", "explore", "formats", "lightning", "mindrecord")
+_MODULES = ("collate", "convert", "explore", "formats", "lightning", "mindrecord", "transforms")
 
 __all__ = [name for name in _HOMES if name != "zip"]  # A star import must not hide the builtin.
 
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from . import explore as explore
     from . import lightning as lightning
     from . import mindrecord as mindrecord
+    from . import transforms as transforms
     from .collate import PadCollate as PadCollate
     from .collate import pad_collate as pad_collate
     from .dataset.base import Dataset as Dataset

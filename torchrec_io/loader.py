@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import functools
-import signal
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
 
-from ._compat.dataloader import end_workers
 from ._compat.stack import is_lightning_saving, is_peek
 from ._support.arguments import whole_number
 from .dataset.base import Dataset
 from .features import as_names
-from .plan.permute import key_of
 from .plan.plan import Turns
 from .plan.position import Position
 from .plan.state import Saved, from_state, to_state
 from .plan.steps import Share
 from .runtime.device import Transfer
-from .runtime.iterator import Block, Blocks, Progress, items_of, read_blocks
+from .runtime.iterator import Blocks, items_of, read_blocks
 from .runtime.passes import Choice, Passes
-from .runtime.pipeline import Pipeline
+from .runtime.pool import Pool
 from .runtime.starting import Start, chain_of, length_of
-from .runtime.threads import map_ahead
-from .runtime.transport import seal_results
-from .runtime.watching import Unwatched
 
 
 class Loader:
@@ -39,7 +33,7 @@ class Loader:
 
     Args:
         device: batches are copied there through pinned memory while earlier steps run.
-        num_workers: worker processes, for maps that hold the GIL. Without maps, 0 is fastest.
+        num_workers: worker processes, for maps that hold the GIL. They stay from one epoch to the next.
         keep_on_cpu: keys that are not moved, such as the lengths that `pack_padded_sequence` takes.
         multiprocessing_context: how workers start, as for DataLoader.
 
@@ -68,6 +62,10 @@ class Loader:
         self._keep_on_cpu, self._context = as_names(keep_on_cpu), multiprocessing_context
         self._heard = dataset._passes.choice
         self._own_passes = Passes(self._heard)
+        self._idle: list[Pool] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_idle": []}
 
     @property
     def sampler(self) -> Loader:
@@ -126,40 +124,10 @@ class Loader:
         if not self.num_workers:
             yield from read_blocks(pipeline, start, share, turns, finish=transfer.begin if transfer else None)
             return
-        workers = DataLoader(
-            _Feed(pipeline, start, share),
-            batch_size=None,
-            num_workers=self.num_workers,
-            collate_fn=tuple,
-            multiprocessing_context=self._context,
-            generator=torch.Generator().manual_seed(
-                key_of(start, share.rank, pipeline.settings.seed, torch.initial_seed())
-            ),
-        )
-
-        def received(parcel: tuple[Any, Any]) -> Block:
-            position, items = Position(*parcel[1]), [parcel[0]]
-            return Block(transfer.begin(items) if transfer else items, lambda _: position)
-
-        parcels = iter(workers)
+        self._idle = [pool for pool in self._idle if pool.pid == os.getpid() and pool.pipeline is pipeline]
+        pool = self._idle.pop() if self._idle else Pool(pipeline, self.num_workers, self._context)
         try:
-            yield from map_ahead(received, parcels, lambda: (1 if transfer else 0, 2, False))
-        finally:  # A notebook keeps an interrupt's traceback, and with it the iterator, so it would not be collected.
-            end_workers(parcels)
-
-
-class _Feed(Unwatched):
-    """One pass, for workers. Each item travels with the position after it."""
-
-    def __init__(self, pipeline: Pipeline, start: Position, share: Share) -> None:
-        self._pipeline, self._start, self._share = pipeline, start, share
-
-    def __iter__(self) -> Iterator[Any]:
-        info, progress = get_worker_info(), Progress()
-        assert info
-        progress.start = self._start
-        seal_results()
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The Loader ends its workers; an interrupted one can keep a lock.
-        blocks = read_blocks(self._pipeline, self._start, self._share, Turns(info.id, info.num_workers))
-        for item in items_of(blocks, progress):
-            yield item, tuple(vars(progress.position()).values())
+            yield from pool.blocks(start, share, transfer.begin if transfer else None)
+        finally:
+            if pool.is_usable:
+                self._idle = [pool]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import os
 import sys
 import threading
 import weakref
@@ -69,6 +70,17 @@ def kept_on(holder: object, name: str, make: Callable[[], T]) -> T:
 def end_workers(iterator: Any) -> None:
     """Now, and not when the iterator is collected."""
     getattr(iterator, "_shutdown_workers", lambda: None)()
+
+
+def end_workers_with(owner: object, iterator: Any) -> None:
+    """In a collected cycle torch's queues are closed before its workers are told to end, so it waits for each."""
+
+    def end(workers: list[Any], pid: int) -> None:
+        for worker in workers if pid == os.getpid() and alive() is None else ():
+            worker.terminate()
+
+    alive = weakref.ref(iterator)
+    weakref.finalize(owner, end, getattr(iterator, "_workers", []), os.getpid()).atexit = False
 
 
 def loader_batch_size() -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import click
 
 from ..explore.tables import counted
-from ..sources.transforms import Renamed
+from ..sources.naming import Renamed
 from .detection import detect_download
 from .inputs import Input
 from .output import near, say, write_json

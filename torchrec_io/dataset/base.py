@@ -13,10 +13,10 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._support.arguments import whole_number
-from ..collate import PadCollate
+from ..collate import PLAIN, PadCollate
 from ..columns.column import to_records
 from ..columns.packing import Packing
-from ..features import Feature, Schema, as_names
+from ..features import Feature, FeatureSpec, Request, Schema, as_names
 from ..plan.buckets import TokenBudget
 from ..plan.order import DEFAULT_WINDOW
 from ..plan.position import Position
@@ -31,8 +31,10 @@ from ..runtime.ranks import group_members
 from ..runtime.starting import Start, chain_of, length_of, own_rank, refuse_second_sharding
 from ..runtime.watching import watch_launch
 from ..sources.base import Source
+from ..sources.maps import Map, Mapped
+from ..sources.naming import Enumerated, Renamed
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
-from ..sources.transforms import Enumerated, Map, Mapped, Renamed
+from ..sources.transformed import Transform, Transformed
 from ..sources.windows import Windows
 from .indexed import IndexedDataset
 
@@ -159,17 +161,42 @@ class Dataset(IterableDataset[Any]):
 
     # Choosing and transforming records
 
-    def map(self, fn: Callable[..., Any], rng: bool = False) -> Dataset:
-        """Apply `fn` to each record, or after `pack` or `batch` to each of their results.
+    def map(
+        self,
+        fn: Callable[..., Any] | Transform,
+        rng: bool | Literal["global"] = False,
+        *,
+        batched: bool = False,
+        only: Iterable[str] | None = None,
+        features: FeatureSpec = None,
+    ) -> Dataset:
+        """Apply a function or a transform to each record, or after `pack` or `batch` a function to each result.
 
-        With `rng`, the call is `fn(x, generator)`. The NumPy generator is seeded by the seed, the pass and the
-        position, so a resumed run draws the same numbers on any number of workers.
+        Args:
+            rng: with True, the call is `fn(x, generator)`. With `"global"`, the generators of torch, NumPy and Python
+                are seeded for each call and put back afterwards. Either way the numbers follow from the seed, the pass
+                and the position, so a resumed run draws the same on any number of workers.
+            batched: `fn` takes and returns a dict of lists, with an entry for each of several records.
+            only: `fn` sees just these features, and its result is merged in. The others stay as they are.
+            features: the schema of the result, so that fixed shapes gain no `_length` or `_shape` key.
         """
+        if rng not in (False, True, "global"):
+            raise ValueError(f"rng must be True, False or 'global', not {rng!r}")
+        has_options = batched or only is not None or features is not None
+        if isinstance(fn, Transform):
+            self._refuse_after("map", _BATCHING, "ds.map(transform).batch(...), since a transform works on records")
+            if rng or has_options:
+                raise ValueError("a transform knows its features and draws its own numbers, so map takes no option")
+            return self._with(source=Transformed(self.source, fn))
         if not callable(fn):
             raise TypeError(f"map needs a function, not {fn!r}")
         if self._stages() & set(_BATCHING):
+            if has_options:
+                raise ValueError("`batched`, `only` and `features` are for a map before pack() and batch()")
             return self._with(maps=(*self._pipeline.maps, Map(fn, rng, (1 << 32) + len(self._pipeline.maps))))
-        return self._with(source=Mapped(self.source, fn, rng))
+        if only is not None and not (only := as_names(only)):
+            raise ValueError("`only` needs at least one feature")
+        return self._with(source=Mapped(self.source, Map(fn, rng), batched, only, Request.parse(features)))
 
     def filter(self, fn: Callable[[Any], Any], features: Iterable[str] | None = None) -> Dataset:
         """The records for which `fn` is true, worked out in one scan that decodes only `features` if given.
@@ -270,6 +297,7 @@ class Dataset(IterableDataset[Any]):
         max_tokens: int | Mapping[str, int] | None = None,
         by: str | Iterable[str] | None = None,
         rows_multiple_of: int = 1,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
         pad_value: float | Mapping[str, float] = 0,
         side: Literal["right", "left"] = "right",
         multiple_of: int = 1,
@@ -285,8 +313,10 @@ class Dataset(IterableDataset[Any]):
         Args:
             drop_last: drop the last records instead, so that every batch has `size` rows.
             max_tokens: the most rows times padded length of the feature (or each feature) `by`, or a dict of limits
-                by feature. A record over the limit is a batch of its own.
+                by feature. A record over the limit is a batch of its own. If `by` is a stored number, such as a
+                duration, that is the length, and no map runs to find it.
             rows_multiple_of: round the rows of a token batch down to a multiple of this, where that leaves any.
+            collate_fn: makes each batch from the list of its records, in place of padding.
             pad_value, side, multiple_of, pad_to, truncate, masks, layout: how to pad, as for `PadCollate`.
         """
         if self._pipeline.collate:
@@ -310,7 +340,12 @@ class Dataset(IterableDataset[Any]):
             checked = tuple((name, whole_number(limit, "max_tokens", 1)) for name, limit in limits.items())
             chosen = {"budget": TokenBudget(checked, whole_number(rows_multiple_of, "rows_multiple_of", 1))}
         collate = PadCollate(None, pad_value, side, multiple_of, pad_to, truncate, masks, layout)
-        return self._with(settings=replace(self._pipeline.settings, **chosen), collate=collate)
+        batched = self._with(
+            settings=replace(self._pipeline.settings, **chosen), collate=collate, listed=bool(collate_fn)
+        )
+        if collate_fn and collate.padding != PLAIN.padding:
+            raise ValueError("collate_fn makes the batches, so the options for padding would do nothing")
+        return batched.map(collate_fn) if collate_fn else batched
 
     def repeat(self, times: int | None = None) -> Dataset:
         """Several laps over the data as one pass, each in a new order if shuffled. With None it never ends."""

@@ -36,8 +36,10 @@ def sort_into_buckets(
     for region, members in enumerate(regions):
         cost, rows = np.zeros(len(members)), np.full(len(members), np.iinfo(np.int64).max)
         for name, limit in budget.limits:
-            tokens = np.maximum(lengths(name, members), 1)
-            cost, rows = np.maximum(cost, tokens / limit), np.minimum(rows, limit // tokens)
+            tokens = lengths(name, members)  # They are floats if a stored number stands for the length.
+            tokens = np.where(tokens > 0, tokens, 1)
+            fitting = (limit // tokens).clip(max=1 << 53).astype(np.int64)
+            cost, rows = np.maximum(cost, tokens / limit), np.minimum(rows, fitting)
         buckets = _GRADES.searchsorted(cost).astype(np.int16)
         order = np.argsort(-buckets, kind="stable")
         starts = np.flatnonzero(np.diff(buckets[order], prepend=-1))

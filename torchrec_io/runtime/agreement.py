@@ -11,6 +11,7 @@ import contextlib
 import json
 import math
 import os
+import socket
 import sys
 import threading
 import time
@@ -25,6 +26,7 @@ from .._compat.processes import group_store
 from ..plan.permute import key_of
 from ..plan.position import LOOK
 from ..plan.state import differences
+from ..storage.sharing import own_folder
 from .ranks import has_group
 
 _REMEMBERED = 256
@@ -52,6 +54,7 @@ class _Board:
         self.entered: collections.deque[dict[str, Any]] = collections.deque(maxlen=4)
         self.made: dict[str, int | None] = {}
         self.refused: set[str] = set()
+        self.folder: tuple[Any, str | None] = None, None
         self.is_inherited = False
 
     def begin(self, kind: str, number: float) -> None:
@@ -81,7 +84,16 @@ def can_compare() -> bool:
     return has_group() and not _board.is_inherited and group_store() is not None
 
 
-def _key(rank: int) -> str:
+def machine_folder() -> str | None:
+    """A folder that all the ranks on this machine agree on: that of the first to ask."""
+    if can_compare() and _board.folder[0] != id(dist.group.WORLD):
+        with contextlib.suppress(RuntimeError):
+            found = group_store().compare_set(_key(socket.gethostname()), "", str(own_folder()))
+            _board.folder = id(dist.group.WORLD), found.decode()
+    return _board.folder[1] if can_compare() else None
+
+
+def _key(rank: int | str) -> str:
     return f"torchrec_io/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{rank}"
 
 

@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 from ..plan.plan import Turns, Work
 from ..plan.position import Position
 from ..plan.steps import Share
+from ..sources.reading import Kept
 from .lookahead import Lookahead
 from .pacing import Pacer
 from .pipeline import FromColumns, Make, Pipeline
@@ -142,8 +143,7 @@ def read_blocks(
         _ = source.features  # Settled before threads would each work it out.
     if repeated and not pipeline.settings.shuffled and turns.worker == 0 and share.tail == "repeat":
         _warn_of_repeats(repeated, share, pipeline.has_records)
-    waits = pipeline.has_maps and not pipeline.threads
-    """Whether each item is finished only when the caller asks for it, so that maps run as in a plain loop."""
+    waits, kept = pipeline.waits, Kept()
     in_worker, together = get_worker_info() is not None, _STEPS_TO_A_DEVICE if finish else 1
     pacer = Pacer(plan.order, pipeline.has_maps and not waits, pipeline.threads, in_worker, together)
 
@@ -155,7 +155,7 @@ def read_blocks(
         return finish(items) if finish else items
 
     def prepare(work: Work) -> Iterator[Block]:
-        make, count, after = pipeline.stage(work, rows), len(work.steps), work.after
+        make, count, after = pipeline.stage(work, kept, rows), len(work.steps), work.after
         if waits:
             return (Block(made(make, step, step + 1), after, step) for step in range(count))
         return iter([Block(made(make, 0, count), after)])

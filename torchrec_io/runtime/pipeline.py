@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import random
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._support.generators import kept_generators
 from .._support.lazy import lazy, without_lazy
 from ..collate import PLAIN, PadCollate
 from ..columns.column import Column, Columns, side_name, to_records
@@ -24,8 +25,8 @@ from ..plan.plan import Plan, Settings, Work
 from ..plan.position import Position, Terms
 from ..plan.steps import Share, Tail
 from ..sources.base import Source, digest
-from ..sources.reading import Ask
-from ..sources.transforms import Map, named
+from ..sources.maps import Map, named
+from ..sources.reading import Ask, Kept
 from ..storage.scratch import Memo
 from .passes import Chain
 
@@ -40,7 +41,7 @@ class Pipeline:
 
     Attributes:
         parts: the sources of a mix.
-        collate: set by `batch`.
+        collate: set by `batch`. If that was given a `collate_fn`, items are `listed` records, and it is the first map.
         maps: those that follow `pack` or `batch`.
         rank, peers, tail, workers: set by `shard`. `peers` are the global ranks of a process group that it was given.
     """
@@ -49,6 +50,7 @@ class Pipeline:
     settings: Settings = field(default_factory=Settings)
     parts: tuple[Source, ...] = ()
     collate: PadCollate | None = None
+    listed: bool = False
     maps: tuple[Map, ...] = ()
     rank: tuple[int, int] | None = None
     peers: tuple[int, ...] = ()
@@ -62,7 +64,19 @@ class Pipeline:
 
     @lazy
     def plan(self) -> Plan:
-        return Plan(self.settings, _Facts(self.source, self.parts, self.settings, self.collate, self.memo))
+        return Plan(
+            self.settings, _Facts(self.source, self.parts, self.settings, self.collate, self.memo, self._scalars)
+        )
+
+    @lazy
+    def _scalars(self) -> dict[str, np.ndarray]:
+        """The stored numbers that stand for lengths. Lengths that need maps are measured now, with others' help."""
+        budget, packing = self.settings.budget, self.settings.packing
+        found = {name: self.source.scalars(name) for name, _ in (budget.limits if budget else ())}
+        for name in [*(name for name in found if found[name] is None), *(packing.names[:1] if packing else ())]:
+            if self.source.has_maps:
+                self.source.lengths(name)
+        return {name: values for name, values in found.items() if values is not None}
 
     @property
     def has_maps(self) -> bool:
@@ -76,7 +90,7 @@ class Pipeline:
     @lazy
     def is_unseeded(self) -> bool:
         """Whether something in it is random, and no seed was given."""
-        is_random = self.settings.shuffled or self.source.has_random_maps or any(fn.rng for fn in self.maps)
+        is_random = self.settings.shuffled or bool(self.source.randomness) or any(fn.rng for fn in self.maps)
         return is_random and not self.settings.seeds
 
     @lazy
@@ -110,19 +124,15 @@ class Pipeline:
         """What ranks must agree on to share a pass."""
         return {**self.identity, "epoch": start.epoch, "run": start.run} if self.settings.shuffled else self.identity
 
-    @contextlib.contextmanager
-    def kept_generators(self) -> Iterator[None]:
+    def kept_generators(self) -> contextlib.AbstractContextManager[None]:
         """Maps also run once to find lengths and features. That must not make a first pass draw other numbers."""
-        if not self.source.has_maps:
-            yield
-            return
-        states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-        try:
-            yield
-        finally:
-            torch.set_rng_state(states[0])
-            np.random.set_state(states[1])
-            random.setstate(states[2])
+        return kept_generators() if self.source.has_maps else contextlib.nullcontext()
+
+    @property
+    def waits(self) -> bool:
+        """Whether each item is finished only when the caller asks for it, so that maps run as in a plain loop."""
+        is_global = "global" in self.source.randomness or any(fn.rng == "global" for fn in self.maps)
+        return self.has_maps and (is_global or not self.threads)
 
     @lazy
     def identity(self) -> dict[str, Any]:
@@ -146,9 +156,9 @@ class Pipeline:
             "tail": self.tail,
         }
 
-    def stage(self, work: Work, rows: FromColumns | None = None) -> Make:
+    def stage(self, work: Work, kept: Kept, rows: FromColumns | None = None) -> Make:
         """Do all for these steps that needs no code of users'. `rows` makes the items from columns, if it is given."""
-        staged = self.source.stage(Ask(work.ids, work.seeds))
+        staged = self.source.stage(Ask(work.ids, work.seeds, kept=kept))
         if not self.source.has_maps:
             columns = staged.columns(0, len(work.ids))
             items = rows(self._marked(columns, work), len(work.ids)) if rows else self._items(columns, work)
@@ -178,13 +188,18 @@ class Pipeline:
             if self.tail == "mask":
                 columns = self._marked(columns, work)
                 features = {**features, next(reversed(columns)): Feature("bool")}
-            items = self.collate.batches(columns, features, work.bounds) if self.collate else to_records(columns)
+            is_padded = self.collate and not self.listed
+            items = (
+                self.collate.batches(columns, features, work.bounds)
+                if self.collate and is_padded
+                else to_records(columns)
+            )
         except RowError as error:
             raise error.at(self.source.place(int(work.ids[error.row]))) from None
         if packing:
             for item in items:
                 _add_cumulative_lengths(item, packing.names[0], segments)
-        return items
+        return [items[a:b] for a, b in itertools.pairwise(work.bounds.tolist())] if self.listed else items
 
     def _marked(self, columns: Columns, work: Work) -> Columns:
         if self.tail != "mask":
@@ -194,13 +209,19 @@ class Pipeline:
 
     def _mapped(self, items: list[Any], work: Work, first: int) -> list[Any]:
         for fn in self.maps:
-            items = [fn(item, int(work.seeds[edge])) for item, edge in zip(items, work.edges[first:])]
+            with fn.calling():
+                items = [fn(item, int(work.seeds[edge])) for item, edge in zip(items, work.edges[first:])]
         return items
 
     def _check_lengths(self, columns: Columns, ids: np.ndarray) -> None:
         assert self.settings.budget
         for name, _ in self.settings.budget.limits:
-            if named(columns, "batch(max_tokens=...)")[name].loose:
+            if name in self._scalars:
+                if name in columns and columns[name].loose and np.ndim(columns[name].values[0]):
+                    raise RowError(
+                        0, "is stored as a number, which a map makes a sequence; give that another name", name
+                    )
+            elif name in named(columns, "batch(max_tokens=...)") and "mapped" in self.source.trace(name):
                 longer = columns[name].lengths() > self.source.lengths(name)[ids]
                 if longer.any():
                     cause = "is longer than when it was measured, which would break max_tokens; a map before token"
@@ -221,11 +242,14 @@ class _Facts:
     settings: Settings
     collate: PadCollate | None
     memo: Memo
+    scalars: Mapping[str, np.ndarray]
 
     def layouts(self) -> Sequence[Layout]:
         return [part.layout for part in self.parts or (self.source,)]
 
     def lengths(self, name: str, ids: np.ndarray) -> np.ndarray:
+        if name in self.scalars:
+            return self.scalars[name][ids]
         lengths, packing = self.source.lengths(name)[ids], self.settings.packing
         if not packing:
             return (self.collate or PLAIN).padding.width(name, lengths)

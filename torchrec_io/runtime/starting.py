@@ -15,7 +15,7 @@ from ..plan.plan import Turns
 from ..plan.position import LOOK, Position, Terms
 from ..plan.steps import Share
 from ..sources.base import digest
-from ..sources.transforms import Map
+from ..sources.maps import Map
 from . import working
 from .agreement import Agreement, can_compare
 from .iterator import Blocks, Progress, with_calls

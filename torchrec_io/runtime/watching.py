@@ -25,7 +25,8 @@ from .._compat.dataloader import watch_launching
 from .._compat.stack import is_peek
 from ..plan.position import LOOK, Position, Terms
 from ..storage.scratch import Scratch
-from .agreement import Agreement, can_compare
+from ..storage.sharing import own_folder
+from .agreement import Agreement, can_compare, machine_folder
 from .passes import Choice, Pass, Passes, families, owners
 from .ranks import live_rank
 
@@ -36,10 +37,11 @@ SPLIT_ADVICE = (
 
 
 class Launch(NamedTuple):
-    """What a worker is told as it starts: where the files are, and the parent's rank."""
+    """What a worker is told as it starts: where the files are, the parent's rank, and the folder of all local ranks."""
 
     folder: str
     rank: tuple[int, int] | None
+    shared: str
 
 
 class Unwatched(IterableDataset[Any]):
@@ -211,7 +213,7 @@ class _Watcher:
 
     def __init__(self, dataset: Any, workers: int) -> None:
         self._scratch, self._numbers = Scratch(), itertools.count()
-        self.launch = Launch(str(self._scratch.path("rounds")), live_rank())
+        self.launch = Launch(str(self._scratch.path("rounds")), live_rank(), machine_folder() or str(own_folder()))
         self._begin = functools.partial(_Round, self.launch.folder, workers, getattr(dataset, "_rival", None))
         self._round = self._begin(next(self._numbers))
 

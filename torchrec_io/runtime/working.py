@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import threading
 from dataclasses import astuple, replace
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -17,8 +18,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .._compat.dataloader import kept_on, worker_fetcher
 from ..plan.permute import key_of
 from ..plan.position import Position
-from ..storage import scratch
+from ..storage import scratch, sharing
 from . import watching
+from .agreement import machine_folder
 from .passes import Choice, Passes, clock, families, family_of
 from .watching import Launch, watch_launch
 
@@ -48,7 +50,12 @@ def _main_pid() -> int:
     return parent.pid if parent and parent.pid and get_worker_info() else os.getpid()
 
 
-scratch.main_pid = _main_pid
+def _job_folder() -> Path:
+    found = launch.shared if launch and get_worker_info() else machine_folder()
+    return Path(found) if found else sharing.own_folder()
+
+
+scratch.main_pid, sharing.job_folder = _main_pid, _job_folder
 
 
 class Visit:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from .._support.lazy import lazy, without_lazy
 from .._support.progress import progress_bar
-from ..columns.column import WHOLE, Columns
+from ..columns.column import Columns
 from ..columns.cuts import joined
 from ..errors import Place, RowError, SchemaError, unknown_feature
 from ..features import Feature
@@ -101,10 +102,8 @@ class Source(ABC):
         for span in self.spans(len(heads)):
             columns = self.answer(ask._replace(cut=None).of(heads[span]))
             where = slice(*rows.searchsorted([span.start, span.stop]))
-            try:
+            with self.placing_rows(ask.ids[where]):
                 parts.append(ask.cut.of(where).apply(columns, rows[where] - span.start))
-            except RowError as error:
-                raise error.at(self.place(int(ask.ids[where][error.row]))) from None
         return joined(parts)
 
     def preview(self, count: int) -> Source:
@@ -123,8 +122,9 @@ class Source(ABC):
         return any(parent.has_maps for parent in self.parents)
 
     @lazy
-    def has_random_maps(self) -> bool:
-        return any(parent.has_random_maps for parent in self.parents)
+    def randomness(self) -> frozenset[str]:
+        """What draws from the pass's seeds: a `"map"` by its generator, one by the `"global"` ones, a `"transform"`."""
+        return frozenset[str]().union(*(parent.randomness for parent in self.parents))
 
     @property
     def class_names(self) -> dict[str, list[str]]:
@@ -140,25 +140,62 @@ class Source(ABC):
     def leaves(self) -> list[Origin]:
         return [source for source in self.lineage() if isinstance(source, Origin)]
 
+    def trace(self, name: str) -> frozenset[str]:
+        """Has `"mapped"` if a feature comes from users' code, and `"loose"` if no schema describes it."""
+        return frozenset[str]().union(*(parent.trace(name) for parent in self.parents if name in parent.features))
+
     def lengths(self, name: str) -> np.ndarray:
         """The size of the first axis that varies of a feature in every record."""
-        return self.memo.get(("lengths", name), lambda: {"lengths": self.scan_lengths(name)})["lengths"]
+        # Others can help with a scan through maps only if it begins before the memo's lock is taken.
+        early = self.scan_lengths(name) if self.has_maps and ("lengths", name) not in self.memo else None
+        return self.memo.get(("lengths", name), lambda: {"lengths": early or self.scan_lengths(name)})["lengths"]
 
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         self.check_names([name])
-        for ids in self.blocks(f"Measuring {name!r}"):
-            columns = self.read(ids, [name])
-            if WHOLE in columns:
-                raise SchemaError("lengths need a map that returns dicts with the same keys", feature=name)
-            column = columns[name]
-            shape: Any = () if column.loose else self.features[name].shape
-            if not isinstance(shape, str) and None in shape and shape[0] is not None:
-                yield np.array([array.shape[shape.index(None)] for array in column.values], np.int64)
-                continue
-            try:
-                yield column.lengths()
-            except TypeError:
-                raise SchemaError("is a scalar, so it has no length", feature=name) from None
+        return (self.measure(ids, name) for ids in self.blocks(f"Measuring {name!r}"))
+
+    def measure(self, ids: np.ndarray, name: str) -> np.ndarray:
+        column = self.read(ids, [name])[name]
+        shape: Any = () if column.loose else self.features[name].shape
+        if not isinstance(shape, str) and None in shape and shape[0] is not None:
+            return np.array([array.shape[shape.index(None)] for array in column.values], np.int64)
+        try:
+            return column.lengths()
+        except TypeError:
+            raise SchemaError("is a scalar, so it has no length", feature=name) from None
+
+    def scalars(self, name: str) -> np.ndarray | None:
+        """Every record's value, as float64, if a feature is one number. It then stands for a length."""
+        return self.scan_scalars(name)
+
+    @final
+    def scan_scalars(self, name: str) -> np.ndarray | None:
+        feature = self.features.get(name)
+        if not feature or feature.shape != () or feature.is_text:
+            return None
+
+        def scan() -> Iterator[np.ndarray]:
+            for ids in self.blocks(f"Reading {name!r}"):
+                values = np.array(self.read(ids, [name])[name].values, np.float64)
+                for row in np.flatnonzero(~(np.isfinite(values) & (values >= 0)))[:1]:
+                    raise SchemaError(f"is {values[row]}, which is no length", self.place(int(ids[row])), name)
+                yield values.view(np.int64)
+
+        return self.memo.get(("scalars", name), lambda: {"bits": scan()})["bits"].view(np.float64)
+
+    @contextlib.contextmanager
+    def placing_rows(self, ids: np.ndarray) -> Iterator[None]:
+        """Gives a `RowError` about these records its place."""
+        try:
+            yield
+        except RowError as error:
+            raise error.at(self.place(int(ids[error.row]))) from None
+
+    def growing_blocks(self) -> Iterator[np.ndarray]:
+        """Every record number, at first one at a time, for a search that is likely to end early."""
+        start = 0
+        while start < len(self):
+            yield np.arange(start, start := min(start + min(max(start, 1), 64), len(self)))
 
     def blocks(self, title: str, count: int | None = None) -> Iterator[np.ndarray]:
         """Every record number (or the first `count`), as many at a time as are good to read together, under a bar."""
@@ -168,9 +205,9 @@ class Source(ABC):
                 yield np.arange(span.start, span.stop)
                 progress.update(span.stop - span.start)
 
-    def spans(self, count: int) -> Iterator[slice]:
-        """`count` records, cut into as many at a time as are good to read together."""
-        size = int(min(max(_BLOCK_BYTES / self.layout.record_size, 1), _BLOCK_RECORDS))
+    def spans(self, count: int, least: int = 1) -> Iterator[slice]:
+        """`count` records, cut into as many at a time as are good to read together, in at `least` so many parts."""
+        size = int(max(min(_BLOCK_BYTES / self.layout.record_size, _BLOCK_RECORDS, count / least), 1))
         return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
     def check_names(self, names: Sequence[str]) -> None:
@@ -253,6 +290,13 @@ class Derived(Source):
     def parent_count(self, count: int) -> int | None:
         """How many of a parent's first records make the first `count` here, or None if that takes all of them."""
         return count
+
+    def scalars(self, name: str) -> np.ndarray | None:
+        if not self.has_maps:
+            return self.scan_scalars(name)
+        each = (parent.scalars(name) for parent in self.parents)
+        found = next((values for values in each if values is not None), None)
+        return found if found is None else found[self.parent_ids(np.arange(len(self)))]
 
     def stage(self, ask: Ask) -> Staged:
         return self.parent.stage(ask._replace(ids=self.parent_ids(ask.ids)))

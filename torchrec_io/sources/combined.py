@@ -11,13 +11,14 @@ import numpy as np
 from .._support.lazy import lazy
 from ..columns.column import WHOLE, Column, Columns, concatenate, from_records, objects, offsets_of, owner, to_records
 from ..columns.conform import conform
+from ..columns.cuts import joined
 from ..errors import SchemaError
 from ..features import Feature, unify
 from ..plan.order import Layout, groups
 from .base import Derived, Origin, Source, digest
+from .maps import named
 from .reading import Ask, Records, Staged
 from .subsets import Slice
-from .transforms import named
 
 
 class Zipped(Derived):
@@ -51,7 +52,7 @@ class Zipped(Derived):
         for number, part in enumerate(self.parents):
             own = ask if ask.names is None else ask.among([name for name in wanted if name in part.features])
             if own.names != []:
-                parts.append(part.stage(own._replace(seeds=ask.seeds ^ number << 56)).columns)
+                parts.append(part.stage(own._replace(seeds=ask.seeds ^ number << 56, resizes=False)).columns)
         return Staged(lambda *rows: dict(item for part in parts for item in named(part(*rows), "zip").items()))
 
     def preview(self, count: int) -> Source:
@@ -82,7 +83,7 @@ class Concatenated(Derived):
         for number, part in parts[1:]:
             for name in {**features, **part.features}:
                 ours, theirs = features.get(name), part.features.get(name)
-                both = ours and theirs and (unify(ours, theirs) or (ours if self.has_maps else None))
+                both = ours and theirs and (unify(ours, theirs) or (ours if "loose" in self.trace(name) else None))
                 if not both:
                     cause = f"dataset {number} has {theirs or 'nothing'} where those before it have {ours or 'nothing'}"
                     raise SchemaError(f"{cause}; give them the same `features`", feature=name)
@@ -112,27 +113,43 @@ class Concatenated(Derived):
                     homes[row] = own, number
             return lambda start, stop: [own(number, number + 1)[0] for own, number in homes[start:stop]]
 
-        return Staged(lambda start, stop: self._joined(within(start, stop)), records if self.has_maps else None)
+        if ask.resizes:  # Rows cannot be put back in order then, so the records must have been asked for in order.
+            return Staged(lambda start, stop: self._joined(within(start, stop), is_ordered=True))
+        return Staged(lambda start, stop: self._joined(within(start, stop)), records if self._is_loose else None)
 
     def _by_part(self, ids: np.ndarray) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
         """Each part that has some of the records, with its own numbers for them and their rows among `ids`."""
         for number, where in groups(owner(self._firsts, ids)):
             yield self.parents[number], ids[where] - self._firsts[number], np.arange(len(ids))[where]
 
-    def _joined(self, parts: Iterable[tuple[Source, np.ndarray, Columns]]) -> Columns:
+    @lazy
+    def _loose(self) -> set[str]:
+        return {name for name in self.features if "loose" in self.trace(name)} if self.has_maps else set()
+
+    @lazy
+    def _is_loose(self) -> bool:
+        return self.has_maps and len(self._loose) == len(self.features)
+
+    def _fitted(self, part: Source, name: str, column: Column) -> Column:
+        if name in self._loose:
+            return Column(objects(column.rows()), loose=True)
+        return _widened(column, part.features[name], self.features[name], name)
+
+    def _joined(self, parts: Iterable[tuple[Source, np.ndarray, Columns]], is_ordered: bool = False) -> Columns:
         features, found, places = self.features, [], []
         for part, rows, columns in parts:
-            if self.has_maps:
+            if self._is_loose:
                 columns = from_records(to_records(columns))
             else:
-                columns = {name: _widened(c, part.features[name], features[name], name) for name, c in columns.items()}
+                columns = {name: self._fitted(part, name, column) for name, column in named(columns, "concat").items()}
             found.append(columns)
             places.append(rows)
+        found = [columns for columns in found if any(map(len, columns.values()))] or found[:1]
         if any(columns.keys() != found[0].keys() for columns in found):
             found = [{WHOLE: concatenate([Column(objects(to_records(c)), loose=True) for c in found])}]
         order = [name for name in features if name in found[0]] if found[0].keys() <= features.keys() else found[0]
-        if len(found) == 1:
-            return {name: found[0][name] for name in order}
+        if len(found) == 1 or is_ordered:
+            return joined([{name: columns[name] for name in order} for columns in found])
         back = np.concatenate(places).argsort()
         return {name: concatenate([columns[name] for columns in found]).take(back) for name in order}
 
@@ -146,7 +163,11 @@ class Concatenated(Derived):
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         if any(len(part) and name in part.features and part.features[name].shape == () for part in self.parents):
             return super().scan_lengths(name)
-        return (part.lengths(name) for part in self.parents if len(part))
+        return iter([part.lengths(name) for part in self.parents if len(part)])
+
+    def scalars(self, name: str) -> np.ndarray | None:
+        found = [part.scalars(name) for part in self.parents if len(part)]
+        return np.concatenate(found) if found and all(values is not None for values in found) else None  # type: ignore[arg-type]
 
 
 def _widened(column: Column, own: Feature, common: Feature, name: str) -> Column:

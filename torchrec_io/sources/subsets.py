@@ -14,8 +14,8 @@ from ..errors import SchemaError
 from ..plan.order import Layout
 from ..plan.permute import key_of, permute
 from .base import Derived, Source, digest
+from .maps import Map, Merging
 from .reading import Ask, Staged
-from .transforms import Map
 
 _AT_ONCE = 1 << 20
 _MOST_SKIPPED = 1000  # A preview holds the records before its own in memory too.
@@ -29,7 +29,8 @@ class Subset(Derived):
     """Some of the parent's records, unchanged."""
 
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
-        return (self.parent.lengths(name)[self.parent_ids(ids)] for ids in _runs(len(self)))
+        lengths = self.parent.lengths(name)
+        return (lengths[self.parent_ids(ids)] for ids in _runs(len(self)))
 
 
 class Slice(Subset):
@@ -73,7 +74,8 @@ class _Chosen(Subset):
 
     @lazy
     def _ids(self) -> np.ndarray:
-        return self.memo.get("ids", lambda: {"ids": self._choose()})["ids"]
+        chosen = self._choose()  # What it does at once, it does outside the memo's lock.
+        return self.memo.get("ids", lambda: {"ids": chosen})["ids"]
 
     @lazy
     def layout(self) -> Layout:
@@ -132,7 +134,9 @@ class Filter(_Filtered):
 
     def __init__(self, parent: Source, keep: Callable[[Any], Any], names: Sequence[str] | None) -> None:
         super().__init__(parent)
-        self._keep, self._names = Map(keep, False, 0), names
+        if "transform" in parent.randomness and not parent.has_maps and names is None:
+            raise ValueError("filter() cannot come after a random transform. Write ds.filter(...).map(transform)")
+        self._keep, self._names = Map(keep), names
 
     def _choose(self) -> Iterator[np.ndarray]:
         self.parent.check_names(self._names or ())
@@ -150,7 +154,13 @@ class Filter(_Filtered):
 
     def _failures(self, columns: Columns) -> Sequence[bool]:
         seen = columns if self._names is None else {name: columns[name] for name in self._names}
-        return [not kept for kept in self._verdicts(seen)] if self.has_random_maps else []
+        return [not kept for kept in self._verdicts(seen)] if self.randomness else []
+
+
+def _may_be_mapped(source: Source, name: str) -> bool:
+    """It runs no map, unless they all say which features they take."""
+    is_whole = any(isinstance(step, Merging) and step.inputs is None for step in source.lineage())
+    return is_whole or "mapped" in source.trace(name)
 
 
 class LengthFilter(_Filtered):
@@ -158,7 +168,7 @@ class LengthFilter(_Filtered):
 
     def __init__(self, parent: Source, name: str, least: float, most: float) -> None:
         super().__init__(parent)
-        if parent.has_random_maps:
+        if parent.randomness - {"transform"} and _may_be_mapped(parent, name):
             raise ValueError(
                 "filter_length() cannot come after map(rng=True), whose lengths may differ in each pass. Write "
                 "ds.filter_length(...).map(fn, rng=True), or have the map cut what is too long."
@@ -166,12 +176,12 @@ class LengthFilter(_Filtered):
         self._name, self._least, self._most = name, least, most
 
     def _choose(self) -> Iterator[np.ndarray]:
-        for ids in _runs(len(self.parent)):
-            yield ids[self._fits(self.parent.lengths(self._name)[ids])]
+        lengths = self.parent.lengths(self._name)
+        return (ids[self._fits(lengths[ids])] for ids in _runs(len(self.parent)))
 
     def _failures(self, columns: Columns) -> Sequence[bool] | np.ndarray:
         column = columns.get(self._name)
-        return ~self._fits(column.lengths()) if column is not None and column.loose else []
+        return ~self._fits(column.lengths()) if column is not None and "mapped" in self.trace(self._name) else []
 
     def _fits(self, lengths: np.ndarray) -> np.ndarray:
         return (lengths >= self._least) & (lengths <= self._most)

@@ -76,14 +76,15 @@ class Windows(Derived):
         if not len(self.parent):
             return np.zeros(0, np.int64)
         features = self.parent.features
-        name = min(self._stepped, key=lambda name: _cost(features[name]))
+        name = min(self._stepped, key=lambda name: (bool(self.parent.trace(name)), *_cost(features[name])))
         if isinstance(fixed := features[name].shape[0], int):
             lengths, doubtful = np.full(len(self.parent), fixed), np.zeros(1, np.int64)
         else:  # An episode that lacks this one feature must not pass for empty.
             lengths = self._measure(name)
             doubtful = np.flatnonzero(lengths == 0)
+        checked = tuple(other for other in self._stepped if self.parent.trace(other) == self.parent.trace(name))
         for ids in (doubtful[span] for span in self.parent.spans(len(doubtful))):
-            self.parent.answer(Ask(ids, ids, self._stepped, Cut(self._stepped, 0 * ids, 0 * ids, lengths[ids])))
+            self.parent.answer(Ask(ids, ids, checked, Cut(checked, 0 * ids, 0 * ids, lengths[ids])))
         return lengths
 
     def _measure(self, name: str) -> np.ndarray:
@@ -126,33 +127,18 @@ class Windows(Derived):
         return self
 
     def stage(self, ask: Ask) -> Staged:
-        _ = self.features  # Guessing them runs maps, which is not left to the middle of a pass.
-        return self.staged_with(self._read, ask)
-
-    def _read(self, ask: Ask) -> Columns:
-        ids, seeds, names, _ = ask
+        """Windows that overlap are read as one run, so that their steps are decoded once."""
+        ids, wanted = ask.ids, list(self.features if ask.names is None else ask.names)
         if not len(ids):
-            return {name: Column(np.empty(0, object), loose=True) for name in names or self.features}
+            return Staged.ready({name: Column(np.empty(0, object), loose=True) for name in wanted}, 0)
         if not 0 <= ids.min() <= ids.max() < self._firsts[-1]:
             raise IndexError(f"a record number is outside the {self._firsts[-1]} windows")
         episodes = self.parent_ids(ids)
-        lengths = self._lengths[episodes]
         steps = ((ids - self._firsts[episodes]) * self._stride - self._before)[:, None] + np.arange(self._size)
-        inside = steps.clip(0, lengths[:, None] - 1)
-        wanted = list(self.features if names is None else names)
-        own = [name for name in wanted if name in self.parent.features]
-        columns = self._read_steps(ids, episodes, own, seeds, inside) if own else {}
-        if self._pad:
-            columns[self._mask_name] = Column(steps == inside)
-        return {name: columns[name] for name in wanted}
-
-    def _read_steps(
-        self, ids: np.ndarray, episodes: np.ndarray, names: list[str], seeds: np.ndarray, steps: np.ndarray
-    ) -> Columns:
-        """Windows that overlap are read as one run, so that their steps are decoded once."""
+        inside = steps.clip(0, self._lengths[episodes][:, None] - 1)
         heads = runs = np.arange(len(ids))
-        starts, stops = steps[:, 0].copy(), steps[:, -1] + 1
-        if not self.has_maps:  # A map may give each window something else.
+        starts, stops = inside[:, 0].copy(), inside[:, -1] + 1
+        if not (self.has_maps or self.randomness):  # Those may give each window something else.
             order = ids.argsort()
             apart = (np.diff(episodes[order]) != 0) | (starts[order[1:]] >= stops[order[:-1]])
             if not apart.all():
@@ -161,22 +147,34 @@ class Windows(Derived):
                 heads = order[np.append(True, apart)]
                 starts, stops = starts[heads], stops[order[np.append(apart, True)]]
         cut = Cut(self._stepped, starts, stops - starts, self._lengths[episodes[heads]])
-        columns = self.parent.answer(Ask(episodes[heads], seeds[heads], names, cut))
+        own = [name for name in wanted if name in self.parent.features]
+        staged = own and self.parent.stage(Ask(episodes[heads], ask.seeds[heads], own, cut, kept=ask.kept))
 
-        is_ready = len(heads) == len(ids) and (cut.counts == self._size).all()
-        within, bounds = (steps - starts[runs, None]).ravel(), np.arange(len(ids) + 1) * self._size
-        for name, column in columns.items():
-            if name in self._stepped:
-                column = column if is_ready else take_steps(column, runs, within, bounds)
-                if column.offsets and not self.features[name].is_ragged:
-                    values = column.values.reshape(len(ids), self._size, *column.values.shape[1:])
-                    column = Column(values, (), column.present)
-            elif len(heads) < len(ids):
-                column = column.take(runs)
-                if self.features[name].is_irregular:  # Its arrays would be shared among the windows.
-                    column.values = objects([array.copy() for array in column.values])
-            columns[name] = column
-        return columns
+        def windows(start: int, stop: int) -> Columns:
+            rows, count = slice(start, stop), min(stop, len(heads)) - start
+            is_ready = len(heads) == len(ids) and bool((cut.counts[rows] == self._size).all())
+            within = inside[rows] - starts[runs[rows], None]
+            read = staged.columns(start, start + count) if staged else {}
+            columns = {name: self._windows(name, read[name], runs[rows] - start, within, is_ready) for name in read}
+            if self._pad:
+                columns[self._mask_name] = Column(steps[rows] == inside[rows])
+            return {name: columns[name] for name in wanted}
+
+        return Staged(windows) if self.has_maps else Staged.ready(windows(0, len(ids)), len(ids))
+
+    def _windows(self, name: str, column: Column, runs: np.ndarray, within: np.ndarray, is_ready: bool) -> Column:
+        """Window i has the steps `within[i]` of the row `runs[i]`. If it `is_ready`, each row is just its window."""
+        if name in self._stepped:
+            bounds = np.arange(len(runs) + 1) * self._size
+            column = column if is_ready else take_steps(column, runs, within.ravel(), bounds)
+            if column.offsets and not self.features[name].is_ragged:
+                values = column.values.reshape(len(runs), self._size, *column.values.shape[1:])
+                column = Column(values, (), column.present)
+        elif len(column) < len(runs):
+            column = column.take(runs)
+            if self.features[name].is_irregular:  # Its arrays would be shared among the windows.
+                column.values = objects([array.copy() for array in column.values])
+        return column
 
 
 class _FirstWindows(Windows):

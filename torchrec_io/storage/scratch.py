@@ -95,6 +95,9 @@ class Memo:
     def __getstate__(self) -> dict[str, Any]:
         return {"_scratch": self._scratch, "_known": {}}
 
+    def __contains__(self, key: Any) -> bool:
+        return key in self._known
+
     def get(self, key: Any, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
         """`compute` gives int64 arrays by name, each whole or in pieces."""
         if key not in self._known:

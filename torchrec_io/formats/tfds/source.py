@@ -118,7 +118,7 @@ class TFDSSource(Derived):
         return self.staged_with(self._read, ask)
 
     def _read(self, ask: Ask) -> Columns:
-        ids, _, names, cut = ask
+        ids, names, cut = ask.ids, ask.names, ask.cut
         fields, own = [self._fields[name] for name in (self._fields if names is None else names)], self.parent_ids(ids)
         plain = cut and cut.among([name for name in cut.names if self._fields[name].is_plain])
         columns = self.parent.answer(Ask(own, own, [key for field in fields for key in field.stored], plain))

@@ -177,7 +177,7 @@ class TFRecordSource(FileSource):
         return TFRecordSource(self.files, None, self.skip_damaged) if type(self) is TFRecordSource else None
 
     def load_cut(self, ask: Ask) -> Columns:
-        ids, _, names, cut = ask
+        ids, names, cut = ask.ids, ask.names, ask.cut
         assert cut and names is not None
         if cut.names not in self._episodes:
             sizes = {name: self.step_size(name) for name in cut.names}

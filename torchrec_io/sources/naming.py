@@ -1,69 +1,18 @@
-"""Sources that change each record and keep them all."""
+"""Sources that rename features or add each record's number."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 
 from .._support.lazy import lazy
-from ..columns.column import WHOLE, Column, Columns, to_records
+from ..columns.column import Column, Columns
 from ..errors import SchemaError
-from ..features import Feature, feature_like
+from ..features import Feature
 from .base import Derived, Source
+from .maps import named
 from .reading import Ask, Staged
-
-
-class Map(NamedTuple):
-    """A user's function. `salt` keeps the random numbers of one map from being another's."""
-
-    fn: Callable[..., Any]
-    rng: bool
-    salt: int
-
-    def __call__(self, item: Any, seed: int) -> Any:
-        return self.fn(item, np.random.default_rng([seed, self.salt])) if self.rng else self.fn(item)
-
-
-class Mapped(Derived):
-    method = "map"
-
-    def __init__(self, parent: Source, fn: Callable[..., Any], rng: bool) -> None:
-        super().__init__(parent)
-        self._map = Map(fn, rng, len(list(parent.lineage())))
-
-    @lazy
-    def has_maps(self) -> bool:
-        return True
-
-    @lazy
-    def has_random_maps(self) -> bool:
-        return self._map.rng or self.parent.has_random_maps
-
-    @lazy
-    def features(self) -> dict[str, Feature]:
-        """A guess from the first record, since a map has no schema."""
-        first = to_records(self.read(np.zeros(1, np.int64)))[0] if len(self) else None
-        return {name: feature_like(value) for name, value in first.items()} if isinstance(first, Mapping) else {}
-
-    def stage(self, ask: Ask) -> Staged:
-        if ask.cut:
-            return self.staged_with(self.cut_afterwards, ask)
-        records, seeds, names = self.parent.stage(ask._replace(names=None)).records(), ask.seeds.tolist(), ask.names
-
-        def mapped(start: int, stop: int) -> list[Any]:
-            results = []
-            for row, record in enumerate(records(start, stop), start):
-                try:
-                    result = self._map(record, seeds[row])
-                    results.append(result if names is None else {name: result[name] for name in names})
-                except Exception as error:
-                    error.add_note(f"while mapping {self.place(int(ask.ids[row]))}")
-                    raise
-            return results
-
-        return Staged.of_records(mapped)
 
 
 class Renamed(Derived):
@@ -102,6 +51,13 @@ class Renamed(Derived):
     def class_names(self) -> dict[str, list[str]]:
         return {self._mapping.get(name, name): classes for name, classes in self.parent.class_names.items()}
 
+    def trace(self, name: str) -> frozenset[str]:
+        return self.parent.trace(self._old_names[name])
+
+    def scalars(self, name: str) -> np.ndarray | None:
+        old = next((old for old, new in self._mapping.items() if new == name), None)
+        return None if old is None and name in self._mapping else self.parent.scalars(old or name)
+
     def lengths(self, name: str) -> np.ndarray:
         self.check_names([name])
         return self.parent.lengths(self._old_names.get(name, name))
@@ -127,7 +83,7 @@ class Enumerated(Derived):
     def stage(self, ask: Ask) -> Staged:
         wanted = list(self.features if ask.names is None else ask.names)
         others = None if ask.names is None else [name for name in wanted if name != self._name]
-        staged = None if others == [] else self.parent.stage(ask._replace(names=others))
+        staged = None if others == [] else self.parent.stage(ask._replace(names=others, resizes=False))
 
         def numbered(start: int, stop: int) -> Columns:
             columns = named(staged.columns(start, stop), "enumerate") if staged else {}
@@ -138,9 +94,3 @@ class Enumerated(Derived):
 
     def lengths(self, name: str) -> np.ndarray:
         return super().lengths(name) if name == self._name else self.parent.lengths(name)
-
-
-def named(columns: Columns, method: str) -> Columns:
-    if WHOLE in columns:
-        raise SchemaError(f"{method} needs the map before it to return dicts with the same keys")
-    return columns

@@ -1,0 +1,7 @@
+"""Steps for `map` that work on columns in the reading threads, know their result's schema, and resume exactly."""
+
+from .columns.column import Column
+from .errors import RowError
+from .sources.transformed import Transform
+
+__all__ = ["Column", "RowError", "Transform"]
