@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import tempfile
 
@@ -14,6 +15,11 @@ from torch.utils.data import DataLoader
 import torchrec_io as rio
 
 RANKS = 2
+
+NEXT = """
+Each epoch gave every record once, split between the ranks, with no sampler or collate function.
+Next: docs/tutorial.md goes from unknown files to a resumed two-rank run.
+To look at files of your own: {command} inspect FILES"""
 
 
 def train(rank: int, folder: str) -> None:
@@ -39,10 +45,25 @@ def train(rank: int, folder: str) -> None:
         dist.all_reduce(totals)
         if rank == 0:
             loss, records = totals.tolist()
-            print(f"epoch {epoch}: {records:.0f} records on {RANKS} ranks ({device.type}), loss {loss / records:.4f}")
+            where = f"{RANKS} ranks ({device.type})"
+            print(f"  epoch {epoch}: {records:.0f} records on {where}, loss {loss / records:.4f}", flush=True)
     dist.destroy_process_group()
 
 
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print("1. Writing labelled token sequences to TFRecord files in a temporary folder.", flush=True)
+        print("   The first run ever also compiles the library's loops, which takes a few seconds.", flush=True)
+        write_data(folder=folder)
+
+        print("\n2. Opening the folder with no schema. This is what the dataset finds:\n", flush=True)
+        print(rio.TFRecordDataset(folder))
+
+        print(f"\n3. Starting {RANKS} DDP ranks, to train a small classifier on shuffled, padded batches.", flush=True)
+        torch.multiprocessing.spawn(train, (folder,), RANKS)
+    beside_python = shutil.which("torchrec-io", path=os.path.dirname(sys.executable))  # `make demo` activates no .venv.
+    print(NEXT.format(command=os.path.relpath(beside_python) if beside_python else "torchrec-io"))
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(train, (write_data(folder=scratch),), RANKS)
+    main()
