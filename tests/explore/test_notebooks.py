@@ -1,6 +1,7 @@
 """The notebooks run in a real kernel, and give the outputs that they were saved with."""
 
 import os
+import re
 import sys
 
 import nbformat
@@ -29,11 +30,29 @@ def kinds(notebook):
     ]
 
 
+def texts(notebook):
+    """For each cell, the text of its outputs."""
+    return [
+        "".join(
+            output.get("text") or output.data["text/plain"] for output in cell.outputs if output.get("name") != "stderr"
+        )
+        for cell in notebook.cells
+        if cell.cell_type == "code"
+    ]
+
+
+def without_sizes(text):
+    """The sizes of PNG files, and all that follows from them, depend on Pillow's version."""
+    return re.sub(r"[\d▁-█·]+", "#", text)
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs(path, manager):
     saved, fresh = nbformat.read(path, 4), nbformat.read(path, 4)
     NotebookClient(fresh, km=manager, timeout=200).execute(cleanup_kc=True)
     assert [kind - {"stderr"} for kind in kinds(fresh)] == kinds(saved)
+    compared = without_sizes if path.stem == "exploring" else str
+    assert list(map(compared, texts(fresh))) == list(map(compared, texts(saved)))
     assert "Error: " not in nbformat.writes(fresh)
     assert path.stat().st_size < 150_000 and "/tmp/" not in path.read_text()
 
