@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ._compat.dataloader import end_workers
-from ._compat.stack import is_lightning_saving, is_peek
+from ._compat.stack import held_by_lightning, is_peek
 from ._support.arguments import whole_number
 from .dataset.base import Dataset
 from .features import as_names
@@ -25,7 +25,7 @@ from .runtime.device import Transfer
 from .runtime.iterator import Block, Blocks, Progress, items_of, read_blocks
 from .runtime.passes import Choice, Passes
 from .runtime.pipeline import Pipeline
-from .runtime.starting import Start, chain_of, length_of
+from .runtime.starting import Start, chain_of, length_of, own_position, saved_of
 from .runtime.threads import map_ahead
 from .runtime.transport import seal_results
 from .runtime.watching import Unwatched
@@ -62,6 +62,8 @@ class Loader:
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise TypeError(f"Loader takes a torchrec_io dataset, not {type(dataset).__name__}; use a DataLoader")
+        if isinstance(device, int) and device >= max(torch.cuda.device_count(), torch.xpu.device_count(), 1):
+            raise ValueError(f"there is no device {device}. If that is a batch size, write Loader(ds.batch({device}))")
         self.dataset = dataset
         self.device = None if device is None else torch.device(device)
         self.num_workers = whole_number(num_workers, "num_workers")
@@ -70,9 +72,9 @@ class Loader:
         self._own_passes = Passes(self._heard)
 
     @property
-    def sampler(self) -> Loader:
-        """Lightning looks here for `set_epoch`."""
-        return self
+    def sampler(self) -> Loader | None:
+        """Lightning looks here for `set_epoch`. An endless loader goes on through its epochs instead."""
+        return None if self.dataset._pipeline.settings.laps is None else self
 
     @property
     def epoch(self) -> int:
@@ -95,10 +97,9 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item handed out, as JSON values. Rank 0's serves every rank."""
         pipeline, passes = self.dataset._pipeline, self._passes
-        chain = functools.partial(chain_of, pipeline, passes)
-        # Of an endless loader, Lightning holds one item that it has not trained on.
-        saved = passes.saved(chain, back=pipeline.settings.laps is None and is_lightning_saving())
-        return to_state(Saved(passes.upcoming(chain())) if saved.finished else saved, pipeline.identity)
+        saved = saved_of(pipeline, passes, back=held_by_lightning() if pipeline.settings.laps is None else 0)
+        saved = Saved(passes.upcoming(chain_of(pipeline, passes))) if saved.finished else saved
+        return to_state(saved, pipeline.identity)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved position, on any number of workers and ranks. An iterator under way then raises."""
@@ -106,7 +107,7 @@ class Loader:
         saved = from_state(state, identity)
         if saved.worker:
             raise ValueError("this is the state of one DataLoader worker; load it into a StatefulDataLoader")
-        self._passes.load(saved, identity)
+        self._passes.load(own_position(self.dataset._pipeline, saved), identity)
 
     @property
     def _passes(self) -> Passes:

@@ -1,5 +1,6 @@
 """Passes that other code makes inside a DataLoader's workers give each record once, or raise."""
 
+import functools
 import itertools
 import random
 
@@ -61,13 +62,17 @@ def peeks_in_one_worker(ds, _):
     yield from ds
 
 
+def sorts(ds, _):
+    yield from sorted(ds, key=lambda record: -record["id"] // 20)
+
+
 def nests(ds, _):
     for batch in DataLoader(ds, 4, collate_fn=rio.pad_collate):
         assert type(batch) is dict
         yield batch
 
 
-@pytest.mark.parametrize("make", [passes_on, builds, buffers, seeds_by_worker, peeks_in_one_worker, nests])
+@pytest.mark.parametrize("make", [passes_on, builds, buffers, seeds_by_worker, peeks_in_one_worker, sorts, nests])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_plain_wrapper_is_split_and_shuffled_anew(files, make, persistent):
     loader = through(make, rio.TFRecordDataset(files).shuffle(), files, persistent_workers=persistent)
@@ -138,11 +143,33 @@ def test_a_wrapper_that_would_lose_records_raises_and_the_fix_works(files, make)
     assert sorted(all_ids(through(make, files, False))) == EVERY
 
 
-def test_a_wrapper_that_collects_its_part_can_say_so(files):
-    def sorts(ds):
-        yield from sorted(ds, key=lambda record: -record["id"])
+def test_a_side_table_beside_another_dataset_raises_and_the_fix_works(files):
+    def joins(table):
+        known = {int(record["id"]) for record in table}
+        return (record for record in rio.TFRecordDataset(files) if record["id"] in known)
 
-    assert sorted(all_ids(through(sorts, rio.TFRecordDataset(files).shard(workers=True)))) == EVERY
+    table = rio.TFRecordDataset(files, ["id"]).slice(0, 100)
+    with pytest.raises(RuntimeError, match="side table"):
+        drain(through(joins, table))
+    assert sorted(all_ids(through(joins, table.shard(0, 1, workers=False)))) == EVERY[:100]
+
+
+class Parts(IterableDataset):
+    """Torch's recipe, in which `worker_init_fn` tells each copy its part."""
+
+    def __iter__(self):
+        while True:
+            yield from self.ds.slice(self.first, None, 2)
+            if not self.is_endless:
+                return
+
+
+@pytest.mark.parametrize("is_endless", [False, True])
+def test_workers_that_are_told_their_parts_raise(files, is_endless):
+    parts = Parts()
+    parts.ds, parts.is_endless = rio.TFRecordDataset(files), is_endless
+    with pytest.raises(RuntimeError, match="never joined"):
+        drain(DataLoader(parts, None, num_workers=2, worker_init_fn=functools.partial(setattr, parts, "first")))
 
 
 def test_a_loader_in_a_wrapper_raises(files):

@@ -88,6 +88,24 @@ def disagreeing(_):
         found[f"{way}/slow"] = outcome(lambda: time.sleep(rank) or all_ids(loader))  # noqa: B023
         found[f"{way}/alone"] = outcome(lambda: rank or all_ids(wrap(ds.slice(0, 99).batch(4))))  # noqa: B023
         found[f"{way}/after"] = outcome(lambda: all_ids(loader))  # noqa: B023
+
+    def resumed_after_a_look():
+        loader, again, seen = rio.Loader(ds.shuffle().batch(2)), rio.Loader(ds.shuffle().batch(2)), []
+        rank or list(itertools.islice(loader, 5))
+        for batch in loader:
+            seen += ids_of(batch)
+            dist.barrier()
+            state = [loader.state_dict()]
+            break
+        dist.broadcast_object_list(state)
+        again.load_state_dict(state[0])
+        return seen + all_ids(again)
+
+    def in_short_passes():
+        loader = rio.Loader(ds.shuffle(seed=rank + 9).batch(2).repeat())
+        return [time.sleep(0.2) or all_ids(itertools.islice(loader, 10)) for _ in range(9)]
+
+    found["Loader/resumed"], found["short/seed"] = outcome(resumed_after_a_look), outcome(in_short_passes)
     spawned = DataLoader(ds.shuffle(seed=rank).batch(4), None, num_workers=1, multiprocessing_context="spawn")
     found["spawn/seed"] = outcome(lambda: all_ids(spawned))
     return found

@@ -49,6 +49,9 @@ def test_objects_move_and_keep_their_types(ds, device):
     frozen, packed, counts, holder = next(iter(rio.Loader(ds.map(wrap), device, keep_on_cpu=["x_length"])))
     assert {t.device.type for t in (frozen.x, packed.data, packed.sorted_indices, counts["id"], holder)} == {device}
     assert {t.device.type for t in (frozen.x_length, packed.batch_sizes)} == {"cpu"}
+    odd = ds.map(lambda batch: (batch["x"].max(0), collections.deque(["a", batch["id"], "b"])))
+    largest, queue = next(iter(rio.Loader(odd, device)))
+    assert (largest.values.device.type, type(queue), queue[1].device.type) == (device, collections.deque, device)
     assert (type(counts["id"]), counts["other"]) == (Tagged, [])
 
 

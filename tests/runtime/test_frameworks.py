@@ -40,7 +40,7 @@ def test_ranks_that_disagree_find_out_and_the_others_are_left_alone(folder):
     ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
     named = {"seed": "same seed", "endless": "same seed", "group": "same seed", "epoch": "set_epoch"}
     named.update(dict.fromkeys(["dealt", "reversed", "missing"], "same files in the same order"))
-    assert len(ranks[0]) == 42
+    assert len(ranks[0]) == 44
     for case, own in ranks[0].items():
         name, both = case.partition("/")[2], [own, ranks[1][case]]
         if name in named:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import itertools
@@ -13,9 +14,9 @@ from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
-from .stack import is_in_a_yielding_loop, is_worker_loop, module_of, stack
+from .stack import asks_for_workers, is_in_a_yielding_loop, is_worker_loop, module_of, stack, takes_parts
 
 T = TypeVar("T")
 
@@ -131,20 +132,42 @@ def _wrappers() -> list[FrameType]:
 
 
 def dealing_wrapper() -> str | None:
-    """The name of a wrapper that asks how many workers there are, as one does that deals data out to them."""
-    codes = (frame.f_code for frame in _wrappers())
-    return next((code.co_qualname for code in codes if {"get_worker_info", "num_workers"} <= set(code.co_names)), None)
+    """The name of a wrapper that asks how many workers there are, and takes parts of something."""
+    frames, info = _wrappers(), get_worker_info()
+    found = [(frame.f_locals.get("self"), frame.f_code, frame.f_globals) for frame in frames]
+    # An `__iter__` that returns an iterator is no longer on the stack.
+    for wrapper in [*(wrapper for wrapper, _, _ in found), info and info.dataset]:
+        if inspect.isfunction(method := getattr(type(wrapper), "__iter__", None)):
+            found.append((wrapper, method.__code__, method.__globals__))
+    for wrapper, code, names in found:
+        if asks_for_workers(code, collections.ChainMap(*map(vars, type(wrapper).__mro__), names)) and takes_parts(code):  # type: ignore[arg-type]
+            return code.co_qualname
+    return None
 
 
-def collecting_wrapper() -> str | None:
-    """The name of a wrapper that is collecting our items, and not passing them on as they come."""
+def call_site() -> tuple[CodeType, int]:
+    """Where the nearest code that is not ours stands."""
+    frame = next(frame for frame in stack() if not module_of(frame).startswith(_OURS))
+    return frame.f_code, frame.f_lasti
+
+
+def collecting_wrapper(has_many: bool) -> tuple[str, bool] | None:
+    """The name of a wrapper that is collecting our items, not passing them on, and whether it has other data too.
+
+    `has_many` if it has taken more items in this fetch than it has to give.
+    """
     frames, fetch = _wrappers(), worker_fetch()
     if not frames or not fetch:
         return None
     generators = [frame for frame in frames if frame.f_code.co_flags & inspect.CO_GENERATOR]
-    if fetch.f_code.co_name != "fetch" or not (frames[-1] in generators or frames[-1].f_code.co_name == "__next__"):
-        return frames[-1].f_code.co_qualname
-    return next((frame.f_code.co_qualname for frame in generators if not is_in_a_yielding_loop(frame)), None)
+    is_giving = frames[-1] in generators or (
+        frames[-1].f_code.co_name == "__next__" and bool(generators or not has_many)
+    )
+    if fetch.f_code.co_name == "fetch" and is_giving and all(map(is_in_a_yielding_loop, generators)):
+        return None
+    held = getattr(frames[-1].f_locals.get("self"), "__dict__", {}).values()
+    has_more = any(isinstance(one, IterableDataset) and not type(one).__module__.startswith(_OURS) for one in held)
+    return frames[-1].f_code.co_qualname, has_more or any(asks_for_workers(f.f_code, f.f_globals) for f in frames)
 
 
 class Watcher(Protocol):

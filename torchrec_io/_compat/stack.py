@@ -6,8 +6,9 @@ import dis
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
+from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -32,8 +33,13 @@ def is_running(call: FrameType) -> bool:
     return any(frame is call for frame in stack())
 
 
-def is_lightning_saving() -> bool:
-    return any(module_of(frame).endswith(".trainer.connectors.checkpoint_connector") for frame in stack())
+def held_by_lightning() -> int:
+    """If Lightning is saving a checkpoint, how many batches it has read ahead and not trained on."""
+    for frame in stack():
+        if module_of(frame).endswith(".trainer.connectors.checkpoint_connector"):
+            fetcher = getattr(frame.f_locals["self"].trainer.fit_loop, "_data_fetcher", None)
+            return len(getattr(fetcher, "batches", ()))
+    return 0
 
 
 def is_under_accelerate() -> bool:
@@ -51,6 +57,19 @@ def is_in_a_yielding_loop(frame: FrameType) -> bool:
     return any(first <= frame.f_lasti <= last and any(first <= at <= last for at in yields) for first, last in loops)
 
 
+def asks_for_workers(code: CodeType, names: Mapping[str, Any]) -> bool:
+    """Whether the code, or a function that it calls by one of these names, reads how many workers there are."""
+    called = [getattr(names.get(name), "__code__", code) for name in code.co_names]
+    return any({"get_worker_info", "num_workers"} <= set(one.co_names) for one in (code, *called))
+
+
+def takes_parts(code: CodeType) -> bool:
+    """Whether the code slices, divides or calls what does, as it must to deal anything out."""
+    if any(word in name for name in code.co_names for word in ("slice", "range", "split", "shard", "part")):
+        return True
+    return any("SLICE" in step.opname or step.argrepr in ("%", "/", "//") for step in dis.get_instructions(code))
+
+
 def is_peek() -> bool:
     """Whether the caller is in the middle of `next(iter(...))`, which is known to want one item and no pass."""
     for frame in stack():
@@ -63,10 +82,11 @@ def is_peek() -> bool:
 @functools.lru_cache(256)
 def _peeking(code: CodeType) -> set[int]:
     """The instructions of the two calls of each `next(iter(...))`, which start in the source where their names do."""
-    steps = [step for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    names = [(step.argval, step.positions.lineno, step.positions.col_offset) for step in steps if step.positions]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
     starts = set()
-    for (outer, line, column), inner in itertools.pairwise(names):
-        if outer == "next" and column is not None and inner == ("iter", line, column + len("next(")):
-            starts |= {(line, column), inner[1:]}
+    for pair in itertools.pairwise(steps):
+        if [step.argval for step in pair if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")] == ["next", "iter"]:
+            starts |= {
+                (at.lineno, at.col_offset) for step in pair if (at := step.positions) and at.col_offset is not None
+            }
     return {number for number, (line, _, column, _) in enumerate(code.co_positions()) if (line, column) in starts}

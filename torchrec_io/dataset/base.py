@@ -28,7 +28,7 @@ from ..runtime.iterator import items_of, read_blocks
 from ..runtime.passes import Choice, Passes
 from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import group_members
-from ..runtime.starting import Start, chain_of, length_of, own_rank, refuse_second_sharding
+from ..runtime.starting import Start, length_of, note_restored, own_position, own_rank, refuse_second_sharding, saved_of
 from ..runtime.watching import watch_launch
 from ..sources.base import Source
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
@@ -378,7 +378,7 @@ class Dataset(IterableDataset[Any]):
                 "workers or a Loader made the last pass, so the dataset cannot know the position. Take the state "
                 "from torchrec_io.Loader or from torchdata's StatefulDataLoader."
             )
-        saved = passes.saved(lambda: chain_of(self._pipeline, passes))
+        saved = saved_of(self._pipeline, passes)
         if info:
             saved = saved._replace(finished=False, worker=(info.id, info.num_workers))
         return to_state(saved, self._pipeline.identity)
@@ -393,7 +393,9 @@ class Dataset(IterableDataset[Any]):
                 f"the state is from {saved.position.world} ranks and there are now {world}; with "
                 "workers, only torchrec_io.Loader can resume on another world size"
             )
-        working.up_to_date(self._passes).load(saved, self._pipeline.identity)
+        working.up_to_date(self._passes).load(own_position(self._pipeline, saved), self._pipeline.identity)
+        if info:
+            note_restored(self._pipeline, self._passes, saved.position)
 
     def __iter__(self) -> Iterator[Any]:
         pipeline = self._pipeline

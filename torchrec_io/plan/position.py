@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -47,6 +48,15 @@ class Position:
     def age(self) -> tuple[int, ...]:
         """Sorts the positions of one chain from earlier to later."""
         return self.epoch, self.turn, self.lap, self.origin, self.step, self.skip
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """What a look at the data can change on one rank alone."""
+        return self.turn, self.twin, self.skip, self.lead
+
+    def in_order(self, order: Sequence[int]) -> Position:
+        turn, twin, skip, lead = order if not self.lap else (*order[:2], 0, 0)
+        return replace(self, turn=turn, twin=twin, skip=skip, lead=lead).moved_to(self.step)
 
     def beginning(self) -> Position:
         return Position(self.epoch, self.turn, run=self.run, twin=self.twin)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
@@ -14,11 +14,15 @@ _NEW_IN_2 = dict.fromkeys(("run", "twin", "skip", "lead", "owner"), 0)
 
 
 class Saved(NamedTuple):
-    """A position; `finished` if the pass was seen to end, and the (id, count) of the worker whose position it is."""
+    """A position; `finished` if the pass was seen to end, and the (id, count) of the worker whose position it is.
+
+    `others` has the `Position.order` of each rank that differs in it.
+    """
 
     position: Position
     finished: bool = False
     worker: tuple[int, int] | None = None
+    others: Mapping[int, Sequence[int]] = {}
 
 
 def to_state(saved: Saved, identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,6 +32,7 @@ def to_state(saved: Saved, identity: Mapping[str, Any]) -> dict[str, Any]:
         **asdict(saved.position),
         "finished": saved.finished,
         "worker": list(saved.worker) if saved.worker else None,
+        "others": [[rank, *order] for rank, order in saved.others.items()],
         "dataset": dict(identity),
     }
 
@@ -52,7 +57,10 @@ def from_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Saved:
         told = "; ".join(f"{name} was {then!r} and is now {now!r}" for name, (then, now) in changed.items())
         raise ValueError(f"the state was saved from other data or settings: {told}")
     worker = state.get("worker")
-    return Saved(Position(*(state[name] for name in names)), state["finished"], tuple(worker) if worker else None)
+    others = {rank: order for rank, *order in state.get("others", ())}
+    return Saved(
+        Position(*(state[name] for name in names)), state["finished"], tuple(worker) if worker else None, others
+    )
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -11,7 +11,6 @@ import contextlib
 import json
 import math
 import os
-import sys
 import threading
 import time
 import uuid
@@ -43,6 +42,8 @@ class _Board:
         begun: the highest number begun of each recent kind.
         entered: the last passes that were more than a look.
         made: how many of those each kind has had, or None since one that no rank joined put the count in doubt.
+        orders: the order of each recent pass.
+        looked: the items of short passes over each dataset, which add up to more than a look.
         refused: other ranks' posts that an error has named, which do not count against later passes.
     """
 
@@ -51,6 +52,8 @@ class _Board:
         self.begun: dict[str, float] = {}
         self.entered: collections.deque[dict[str, Any]] = collections.deque(maxlen=4)
         self.made: dict[str, int | None] = {}
+        self.orders: list[dict[str, Any]] = []
+        self.looked: collections.Counter[int] = collections.Counter()
         self.refused: set[str] = set()
         self.is_inherited = False
 
@@ -86,10 +89,13 @@ def _key(rank: int) -> str:
 
 
 class Agreement:
-    """One pass's check. `about` is what must be the same on all `peers`, which are global ranks; by default all."""
+    """One pass's check. `about` is what must be the same on all `peers`, which are global ranks; by default all.
 
-    def __init__(self, about: Mapping[str, Any], peers: Sequence[int]) -> None:
-        peers = list(peers or range(dist.get_world_size()))
+    `order` may differ, and is posted for the rank that saves the position.
+    """
+
+    def __init__(self, about: Mapping[str, Any], peers: Sequence[int], order: Sequence[int] = ()) -> None:
+        peers = self._peers = list(peers or range(dist.get_world_size()))
         self._rank, self._world = dist.get_rank(), len(peers)
         at = peers.index(self._rank)
         self._unheard = {peers[at - 1], peers[(at + 1) % len(peers)]}
@@ -105,6 +111,10 @@ class Agreement:
         }
         self._began, self._due = time.monotonic(), 0.0
         self._is_entered = self._is_over = self._has_warned = False
+        self._order = {"kind": kind, "order": order, "open": True, "entered": False}
+        self._orders: dict[int, Sequence[int]] = {self._rank: order}
+        self._habit = key_of({name: value for name, value in about.items() if name not in _PASS})
+        _board.orders = [*(one for one in _board.orders if one["open"] or one in _board.orders[-4:]), self._order][-32:]
         _board.begin(kind, number)
         self._publish()
 
@@ -114,7 +124,7 @@ class Agreement:
 
     def advance(self, items: int) -> None:
         """Call as the pass goes on. Raises on a proved difference."""
-        if items > LOOK and not self.is_settled and (now := time.monotonic()) >= self._due:
+        if items + _board.looked[self._habit] > LOOK and not self.is_settled and (now := time.monotonic()) >= self._due:
             self._compare()
             self._due = now + min((now - self._began) / 4, 1.0)
             if now - self._began > _PATIENCE:
@@ -128,6 +138,9 @@ class Agreement:
             while self._unheard and time.monotonic() < deadline:
                 time.sleep(0.02)
                 self._compare()
+            if self._unheard:
+                self._compare(is_last=True)
+                self._post["is_lone"] = True
             made = _board.made.get(self._kind, 0)
             _board.made[self._kind] = None if self._unheard or made is None else made + 1
             if self._unheard:
@@ -135,17 +148,34 @@ class Agreement:
                 self._publish()
             self._warn()
 
-    def leave(self) -> None:
+    def orders(self) -> list[Sequence[int] | None]:
+        """The order in which each rank is making this pass, or None where it has not begun it."""
+        found = dict(self._orders)
+        for rank in set(self._peers) - set(found) if can_compare() else ():
+            posts = [post for post in self._read(rank)["orders"] if post["kind"] == self._kind and post["order"]]
+            # Looks come and go while the real pass stays open.
+            post = max(posts[::-1], key=lambda p: (p["open"] and p["entered"], p["open"] or p["entered"]), default=None)
+            if post:
+                found[rank] = post["order"]
+                self._orders.update({rank: post["order"]} if post["open"] and post["entered"] else {})
+        return [found.get(rank) for rank in self._peers]
+
+    def leave(self, items: int) -> None:
         """Call when the pass is dropped, where nothing can be raised."""
-        if self._is_entered and can_compare() and not sys.is_finalizing():
+        self._order["open"] = False
+        _board.looked[self._habit] = 0 if self._is_entered else _board.looked[self._habit] + items * (items > 1)
+        if can_compare():
+            self._publish()
+        if self._is_entered and can_compare():
             try:
                 self.finish()
             except RuntimeError as error:
                 warnings.warn(str(error), stacklevel=2)
 
-    def _compare(self) -> None:
+    def _compare(self, is_last: bool = False) -> None:
+        """A pass that another rank made alone is judged last, as that rank may yet come to this one."""
         if not self._is_entered:
-            self._is_entered = True
+            self._is_entered = self._order["entered"] = True
             _board.entered.append(self._post)
             self._publish()
         for rank in sorted(self._unheard):
@@ -155,6 +185,8 @@ class Agreement:
                 continue
             for post in theirs["entered"]:
                 is_open = post.get("against", self._post["id"]) == self._post["id"] and post["id"] not in _board.refused
+                if post.get("is_lone"):
+                    is_open &= is_last and post is theirs["entered"][-1] and _is_same_chain(self._post, post)
                 if is_open and post["peers"] == self._post["peers"] and not _has_begun(_board.begun, post):
                     self._judge(rank, post)
 
@@ -185,7 +217,10 @@ class Agreement:
 
     def _publish(self) -> None:
         with _board.lock, contextlib.suppress(RuntimeError):  # The rank that holds the store may have finished.
-            self._store.set(_key(self._rank), json.dumps({"begun": {**_board.begun}, "entered": [*_board.entered]}))
+            self._store.set(
+                _key(self._rank),
+                json.dumps({"begun": {**_board.begun}, "entered": [*_board.entered], "orders": _board.orders}),
+            )
 
     def _read(self, rank: int) -> dict[str, Any]:
         try:
@@ -193,7 +228,11 @@ class Agreement:
                 return json.loads(self._store.get(_key(rank)))
         except RuntimeError:
             self._unheard.clear()
-        return {"begun": {}, "entered": []}
+        return {"begun": {}, "entered": [], "orders": []}
+
+
+def _is_same_chain(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    return differences(one["about"], other["about"]).keys() <= _DATA | _SEEDS | _PASS
 
 
 def _advice(changed: set[str]) -> str:

@@ -97,17 +97,22 @@ class Transfer:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             return move(torch.as_tensor(value))
         if isinstance(value, MutableMapping):
-            moved = copy.copy(value)
+            moved: Any = self._attributes(value, move) if dataclasses.is_dataclass(value) else copy.copy(value)
             for key, part in self._entries(value, move).items():
                 moved[key] = part
+            if getattr(value, "__dict__", None) is value:  # Its entries are its attributes.
+                moved.__dict__ = moved
             return moved
         if isinstance(value, Mapping):
             return type(value)(self._entries(value, move))  # type: ignore[call-arg]
         if isinstance(value, tuple):
             parts = [self._each(part, move) for part in value]
-            return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
-        if isinstance(value, list) and not all(isinstance(part, str | bytes) for part in value[:1] + value[-1:]):
-            return [self._each(part, move) for part in value]
+            return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+        if isinstance(value, list | collections.deque) and not set(map(type, value)) <= {str, bytes}:
+            moved = copy.copy(value)
+            moved.clear()
+            moved.extend(self._each(part, move) for part in value)
+            return moved
         if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
             return self._attributes(value, move)
         return value

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import itertools
 import operator
+import sys
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
@@ -16,6 +17,7 @@ from torch.utils.data import get_worker_info
 from ..plan.plan import Turns, Work
 from ..plan.position import Position
 from ..plan.steps import Share
+from .agreement import Agreement
 from .lookahead import Lookahead
 from .pacing import Pacer
 from .pipeline import FromColumns, Make, Pipeline
@@ -45,6 +47,7 @@ class Progress:
         self.start: Position | None = None
         self.ended = self.closed = False
         self.refusal: str | None = None
+        self.agreement: Agreement | None = None
         self.on_close: list[Callable[[], Any]] = []
         self._entered = 0
         self._left: Iterator[int] = iter(())
@@ -80,6 +83,7 @@ def items_of(blocks: Blocks, progress: Progress, deliver: Callable[[Any], Any] |
     It is made of C iterators, since Python code for each item would take longer than reading a short record does.
     """
     failures: list[Exception] = []
+    is_finalizing = sys.is_finalizing  # By then, modules may have lost their names.
 
     def runs() -> Iterator[Iterator[Any]]:
         try:
@@ -96,7 +100,7 @@ def items_of(blocks: Blocks, progress: Progress, deliver: Callable[[Any], Any] |
         finally:
             progress.closed = True
             blocks.close()
-            while progress.on_close:
+            while progress.on_close and not is_finalizing():
                 progress.on_close.pop()()
 
     def end() -> bool:

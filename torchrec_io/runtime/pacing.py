@@ -14,7 +14,7 @@ _TASK, _WORKER_TASK = (0.001, 8 << 20), (0.0005, 1 << 20)
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
 
-# Measured on 16 cores: short steps are bound by the GIL beyond four threads, and longer ones gain from more.
+# Short steps are bound by the GIL beyond four threads, and longer ones gain from more.
 _FEWEST_THREADS, _MOST_THREADS, _SECONDS_PER_THREAD = 4, 16, 0.0006
 
 

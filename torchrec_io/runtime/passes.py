@@ -73,13 +73,13 @@ class Choice:
 
 @dataclass(eq=False)
 class Pass:
-    """`is_peek` if it is known to be `next(iter(...))`; `is_forgiven` if it is forgotten should it give one item."""
+    """`is_peek` if it is known to be `next(iter(...))`; it is forgotten if it gives only `forgiven` items."""
 
     start: Position
     terms: Terms
     tally: Tally
     is_peek: bool = False
-    is_forgiven: bool = False
+    forgiven: int = 0
     choice: Choice | None = None
     time: int = 0
 
@@ -96,7 +96,7 @@ class Pass:
     @property
     def counts(self) -> bool:
         """Whether it has any effect on later passes."""
-        return self.is_finished or (not self.is_peek and self.items > self.is_forgiven)
+        return self.is_finished or (not self.is_peek and self.items > self.forgiven)
 
 
 def _later(one: Position | None, other: Position) -> Position:
@@ -211,7 +211,7 @@ class Passes(Cursor):
             if choice.identity is not None:
                 for found in self.passes:
                     found.tally.stop("load_state_dict() was called after this iterator began. Make a new iterator.")
-            elif self._holds(epoch):
+            elif self._is_loaded and self.next and self.next.epoch == epoch:
                 return
             else:
                 start = self._start_of(epoch, chain_run)
@@ -222,15 +222,6 @@ class Passes(Cursor):
         """An epoch that was made alone is made again. Any other is the same for all chains, which lets ranks agree."""
         known = self._reached if self._reached and epoch < self._reached.epoch else self.next if chain_run else None
         return Position(epoch, run=known.run, twin=known.twin) if known else Position(epoch, run=chain_run)
-
-    def _holds(self, epoch: int) -> bool:
-        if self._is_loaded and self.next:
-            return self.next.epoch == epoch
-        # Lightning reads one item of an endless loader before it sets the epoch, and goes on with that pass.
-        found = self.current
-        return bool(
-            found and found.terms.goes_on and (found.items, found.start.epoch, found.tally.closed) == (1, epoch, False)
-        )
 
     @property
     def _is_loaded(self) -> bool:
@@ -248,9 +239,6 @@ class Passes(Cursor):
     def is_chosen_here(self) -> bool:
         """Whether this process has made a choice that no pass has used."""
         return bool(self.choice and self.choice.pid == os.getpid() and not self.choice.spent)
-
-    def restored(self) -> Position | None:
-        return self.next if self.is_chosen_here and self._is_loaded else None
 
     def follow_workers(self, restored: Position, is_first: bool) -> None:
         """Go on from a position that workers have loaded, unless a later epoch has been set since."""
@@ -304,10 +292,11 @@ class Passes(Cursor):
         with _lock:
             self.next = self.next or (None if family else found.start)
             cursor = family_of(family) if family and not self.next else self
-            # One item may be a look on one rank, or at a loaded state. A loop of such looks must still get somewhere.
-            found.is_forgiven = cursor.tries < (
-                LOOK if self._is_loaded else found.terms.forgives and not found.start.skip
-            )
+            # It may be a look at a loaded state, or on one rank. A loop of such looks must still get somewhere.
+            if self._is_loaded:
+                found.forgiven = int(cursor.tries < LOOK) if cursor.tries or found.terms.goes_on else LOOK
+            else:
+                found.forgiven = int(found.terms.forgives and not (cursor.tries or found.start.skip))
             found.choice, found.time = self.choice, next(clock)
             cursor.tries += not found.is_peek
             for cursor in (self, family_of(family)) if family else (self,):
@@ -322,12 +311,13 @@ class Passes(Cursor):
             return moved
 
     def _is_a_look(self, found: Pass) -> bool:
-        """Whether a pass leaves the position to the current one, which is still under way and has come further."""
+        """Whether a pass leaves the position to the current one, which is unfinished and has come further."""
         if found.is_finished:
             return False
         current, is_closed = self.current, found.tally.closed
         if current is None or current is found or current.tally.closed:
-            return found.is_peek and is_closed
+            is_short = bool(current and not current.is_finished and found.items == 1 < current.items)
+            return is_closed and (found.is_peek or is_short)
         if found.is_peek or not is_closed:
             return found.is_peek or found.items == 1 < current.items
         return found.items <= min(current.items, LOOK)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from .._compat import dataloader, stack
 from ..plan.permute import key_of
 from ..plan.plan import Turns
 from ..plan.position import LOOK, Position, Terms
+from ..plan.state import Saved
 from ..plan.steps import Share
 from ..sources.base import digest
 from ..sources.transforms import Map
@@ -29,12 +31,46 @@ Read = Callable[[Position, Share, Turns], Blocks]
 
 def share_of(pipeline: Pipeline) -> Share:
     """A pass that a map or a `__getitem__` makes for its own use is not split among ranks."""
-    is_private = pipeline.workers is not True and _single_call() is not None
-    return Share(*(pipeline.rank or ((0, 1) if is_private else own_rank())), pipeline.tail)
+    return Share(*(pipeline.rank or ((0, 1) if _is_private(pipeline) else own_rank())), pipeline.tail)
 
 
 def _single_call() -> FrameType | None:
     return dataloader.single_call(Map.__call__.__code__)
+
+
+def _is_private(pipeline: Pipeline) -> bool:
+    info = get_worker_info()
+    return not pipeline.workers and bool(_single_call() or (info and not isinstance(info.dataset, IterableDataset)))
+
+
+def note_restored(pipeline: Pipeline, passes: Passes, position: Position) -> None:
+    """Tell the parent what a worker has loaded. If that pass was over, torchdata drops the workers unasked."""
+    is_over = pipeline.plan.left(position, Share(*(pipeline.rank or own_rank()), pipeline.tail)) == 0
+    working.Visit().note(passes.token, position.next_epoch() if is_over else position.beginning(), restored=True)
+
+
+def saved_of(pipeline: Pipeline, passes: Passes, back: int = 0) -> Saved:
+    """The position after the last item, with that of any rank that a look at the data has given another order."""
+    saved = passes.saved(lambda: chain_of(pipeline, passes), back)
+    agreement = getattr(passes.current and passes.current.tally, "agreement", None)
+    if not agreement or saved.finished:
+        return saved
+    at = saved.position
+    each = [at if order is None else at.in_order(order) for order in agreement.orders()]
+    usual = collections.Counter(each).most_common(1)[0][0]
+    return Saved(usual, others={rank: position.order for rank, position in enumerate(each) if position != usual})
+
+
+def own_position(pipeline: Pipeline, saved: Saved) -> Saved:
+    if not saved.others:
+        return saved
+    share, at = share_of(pipeline), saved.position
+    if share.world != at.world:
+        raise ValueError(
+            f"rank {min(saved.others)} had looked at the data alone and so had another order, so the state resumes "
+            f"only on {at.world} ranks. Use a state from the end of an epoch, or call set_epoch() after a look."
+        )
+    return Saved(at.in_order(saved.others.get(share.rank, at.order)))
 
 
 def refuse_second_sharding(pipeline: Pipeline) -> None:
@@ -55,10 +91,9 @@ def chain_of(pipeline: Pipeline, passes: Passes) -> Chain:
     chain, info = pipeline.chain(share_of(pipeline)), get_worker_info()
     if info and (visit := working.visit()):
         return chain._replace(shift=lambda start: visit.shift(passes, start, pipeline.location, pipeline.is_unseeded))
-    if info and (pipeline.is_unseeded or not _single_call()):
+    if info and (pipeline.is_unseeded or not _is_private(pipeline)):
         # The parent hears nothing of this pass, but torch's seed is new in each epoch.
-        is_split = pipeline.workers or not _single_call()
-        twin = key_of(info.seed - info.id * is_split) >> 14
+        twin = key_of(info.seed - info.id * (not _is_private(pipeline))) >> 14
         return chain._replace(shift=lambda start: start if start.world else replace(start, twin=twin))
     return chain
 
@@ -91,16 +126,13 @@ class Start:
         if visit := working.visit():
             self._dealer = dataloader.dealing_wrapper()
             visit.refresh(passes)
-            if restored := passes.restored():  # Torchdata drops these workers unasked if the pass was over.
-                is_over = pipeline.plan.left(restored, share_of(pipeline)) == 0
-                visit.note(passes.token, restored.next_epoch() if is_over else restored.beginning(), restored=True)
 
     def blocks(self, read: Read) -> Blocks:
         pipeline, passes, progress = self._pipeline, working.up_to_date(self._passes), self.progress
         refuse_second_sharding(pipeline)
         call = None if pipeline.workers else _single_call()
         share, visit = share_of(pipeline), None if call else working.visit()
-        turns = self._turns(call is not None)
+        turns = self._turns(_is_private(pipeline))
         goes_on = self._is_loader and pipeline.settings.laps is None
 
         def terms(start: Position) -> Terms:
@@ -161,8 +193,12 @@ class Start:
         return with_calls(blocks, check) if pipeline.workers is None else blocks
 
     def _compared(self, found: Pass, blocks: Blocks) -> Blocks:
-        agreement, terms = Agreement(self._pipeline.about(found.start), self._pipeline.peers), found.terms
-        self.progress.on_close.append(agreement.leave)
+        agreement, terms = (
+            Agreement(self._pipeline.about(found.start), self._pipeline.peers, found.start.order),
+            found.terms,
+        )
+        self.progress.agreement = agreement
+        self.progress.on_close.append(lambda: agreement.leave(found.items))
 
         def check(step: int) -> int | None:
             if terms.is_met(step):
@@ -190,7 +226,7 @@ class Start:
         terms, is_guessed = pipeline.terms(share, start, turns.size), turns.workers > 1 and not self._is_direct
         is_guessed &= pipeline.workers is None
         is_known = visit.is_known(self._passes)
-        name = self._passes.token if is_known else digest(pipeline.location, pipeline.settings, len(pipeline.source))
+        name = self._passes.token if is_known else digest(pipeline.location, pipeline.identity, share)
         facts = {
             "terms": terms,
             "family": chain.family,
@@ -208,12 +244,15 @@ class Start:
                 visit.note(name, start, made=True, **facts)
             return last if item < last else None
 
+        visit.sites[name] = dataloader.call_site()
+        visit.check_tables()
         yield from with_calls(blocks, note)
         if not last:
             visit.note(name, start, made=True, **facts)
         if is_guessed and self.progress.count and fetch is dataloader.worker_fetch():
-            if collector := dataloader.collecting_wrapper():
-                raise RuntimeError(
-                    f"{collector} reads {pipeline.title} to its end before it passes anything on, and in this worker "
-                    f"would get only 1/{turns.workers} of the records. {SPLIT_ADVICE}"
+            if collector := dataloader.collecting_wrapper(self.progress.count > turns.size):
+                visit.tables[name] = (
+                    f"{collector[0]} reads {pipeline.title} to its end, as for a side table, and in this worker would "
+                    f"get only 1/{turns.workers} of the records. {SPLIT_ADVICE}"
                 )
+                visit.check_tables(has_other_data=collector[1])

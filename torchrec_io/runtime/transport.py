@@ -46,8 +46,9 @@ def seal_results() -> None:
     No code of users' comes after that fetcher.
     """
     fetcher = get_worker_info() and worker_fetcher()
-    if fetcher and type(fetcher.collate_fn) is not _Sealing and slots.start_lending():
-        fetcher.collate_fn = _Sealing(fetcher.collate_fn)
+    if fetcher and slots.start_lending():
+        collate = fetcher.collate_fn  # Read once, since threads of a wrapper may come here together.
+        fetcher.collate_fn = collate if type(collate) is _Sealing else _Sealing(collate)
         allocator.set(slots.empty)
 
 

@@ -7,6 +7,7 @@ the parent knows how much the training loop took, so it counts that on the DataL
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -28,6 +29,8 @@ from ..storage.scratch import Scratch
 from .agreement import Agreement, can_compare
 from .passes import Choice, Pass, Passes, families, owners
 from .ranks import live_rank
+
+_PATIENCE = 256
 
 SPLIT_ADVICE = (
     "Add .shard(workers=False) to read this rank's whole share in each worker, .shard(0, 1, workers=False) to read "
@@ -144,14 +147,16 @@ class _Round:
 
     def hand_out(self) -> None:
         self.taken += 1
+        if self.taken >= _PATIENCE and not self.taken & (self.taken - 1):
+            self.read_notes()
+            self._check_endless_workers()
         if self.taken > LOOK and can_compare() and (now := time.monotonic()) >= self._due:
             self._due = now + min(self.taken / 1000, 1.0)
             self.read_notes()
-            for tally in list(self._passes.values()):
-                if tally.agreement:
-                    tally.agreement.advance(self.taken)
+            self._advance_agreements()
         elif 1 < self.taken <= LOOK and can_compare():
             self._finish_agreements()
+            self._advance_agreements()
 
     def end(self) -> None:
         if not self.ended:
@@ -159,6 +164,11 @@ class _Round:
             self._finish_agreements()
             for (name, _), tally in self._passes.items():
                 self._check_workers(name, tally)
+
+    def _advance_agreements(self) -> None:
+        for tally in list(self._passes.values()):
+            if tally.agreement:
+                tally.agreement.advance(self.taken)
 
     def _finish_agreements(self) -> None:
         self.read_notes()
@@ -171,10 +181,25 @@ class _Round:
         for worker in range(self.workers) if tally.note["guessed"] and tally.made else ():
             latest = self._latest.get((name, worker))
             if worker not in tally.began and (latest is None or worker in latest.made):
-                raise RuntimeError(
-                    f"worker {min(tally.made)} read 1/{self.workers} of {tally.note['guessed']}, and worker {worker} "
-                    f"never joined that pass, so records were lost. {SPLIT_ADVICE}"
-                )
+                raise self._lost(tally, min(tally.made), worker)
+
+    def _check_endless_workers(self) -> None:
+        """A loop without end is dealing if two workers each go round a dataset that the other has never begun."""
+        laps = collections.Counter(name for name, _ in self._passes)
+        lonely = {}
+        for (name, _), tally in self._passes.items():
+            readers = {worker for worker in range(self.workers) if (name, worker) in self._latest}
+            if tally.note["guessed"] and len(readers) == 1 and (laps[name] > 1 or tally.need is None):
+                lonely[min(readers)] = tally
+        if len(lonely) > 1:
+            (worker, tally), (other, _), *_ = lonely.items()
+            raise self._lost(tally, worker, other)
+
+    def _lost(self, tally: _Reported, reader: int, absent: int) -> RuntimeError:
+        return RuntimeError(
+            f"worker {reader} read 1/{self.workers} of {tally.note['guessed']}, and worker {absent} never joined that "
+            f"pass, so records were lost. {SPLIT_ADVICE}"
+        )
 
     def close(self) -> None:
         if self.pid == os.getpid() and not self.closed:
@@ -185,7 +210,7 @@ class _Round:
                 cursor.catch_up()
             for tally in self._passes.values():
                 if tally.agreement:
-                    tally.agreement.leave()
+                    tally.agreement.leave(self.taken)
             self._passes, self._latest = {}, {}
 
 

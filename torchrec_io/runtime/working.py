@@ -64,6 +64,10 @@ class Visit:
         self.is_peek, self.compares = brief.get("is_peek", False), brief.get("compares", False)
         self._rivals, self._known = brief.get("rivals", []), brief.get("owners", {})
         self._seen = set[str]()
+        self.sites: dict[str, Any] = {}
+        """Where in a wrapper each dataset is read."""
+        self.tables: dict[str, str] = {}
+        """The error for each that it has read to its end at once, should that turn out to be a side table."""
         self._earlier = _last_active
         families.clear()
         for name, snapshot in brief.get("families", {}).items():
@@ -102,6 +106,12 @@ class Visit:
         if launch:  # One write is one whole line. If the parent has gone on, the folder may be missing.
             with contextlib.suppress(OSError), open(f"{launch.folder}/{self.number}.notes", "ab", buffering=0) as file:
                 file.write(json.dumps(note).encode() + b"\n")
+
+    def check_tables(self, has_other_data: bool = False) -> None:
+        """A wrapper that collects its only data will pass it on. One that has other data too will look it up."""
+        for name, error in self.tables.items():
+            if has_other_data or any(site != self.sites[name] for site in self.sites.values()):
+                raise RuntimeError(error)
 
     def is_known(self, passes: Passes) -> bool:
         return passes.token in self._known
