@@ -38,7 +38,7 @@ from .locate import (
     open_feature,
 )
 
-# What the kernel is told of each slot: where its values, row offsets and step offsets go, and their sizes.
+# What the kernel is told of each query: where its values, row offsets and step offsets go, and their sizes.
 # With a `_RAW_SIZE`, each record has one bytes value of that size, whose content is what is copied.
 # Floats go to `_FLOATS`, which is `_VALUES` unless some records hold integers and others floats.
 _VALUES, _FLOATS, _COUNT, _ROWS, _STEPS, _STEP_COUNT, _RAW_SIZE, _NEXT_VALUE, _NEXT_STEP, _COLUMNS = range(10)
@@ -52,9 +52,9 @@ class Decoder:
     def __init__(self, features: Mapping[str, Feature], names: Sequence[str]) -> None:
         self._names = list(names)
         shapes = [features[name].shape for name in names if isinstance(features[name].shape, str)]
-        self._slots = {name: slot for slot, name in enumerate(dict.fromkeys([*shapes, *names]))}
-        self._features = [features.get(name) or Feature("int64", (None,)) for name in self._slots]
-        self._keys = Keys.for_names(list(self._slots))
+        self._queries = {name: query for query, name in enumerate(dict.fromkeys([*shapes, *names]))}
+        self._features = [features.get(name) or Feature("int64", (None,)) for name in self._queries]
+        self._keys = Keys.for_names(list(self._queries))
         self._shape_names = set(shapes)
         self._direct = list(map(_direct_form, self._features))
 
@@ -64,22 +64,22 @@ class Decoder:
         targets: list[int] = []
         parsed: list[Column] = []
         floats: dict[int, np.ndarray] = {}
-        for slot, total in enumerate(located.totals.tolist()):
-            flags, size, feature = total[FLAGS], total[VALUES], self._features[slot]
-            wanted, each, raw_size = self._direct[slot]
+        for query, total in enumerate(located.totals.tolist()):
+            flags, size, feature = total[FLAGS], total[VALUES], self._features[query]
+            wanted, each, raw_size = self._direct[query]
             if direct and flags == wanted and total[PRESENT] == count and total[MIN_COUNT] == total[MAX_COUNT] == each:
                 parsed.append(Column(empty((count, *feature.shape), feature.numpy_dtype)))
                 targets += (to := address_of(parsed[-1].values)), to, size, 0, 0, 0, raw_size, 0, 0
                 continue
             kind = flags & ANY_KIND
             if kind & (kind - 1) or (kind == FLOAT and feature.numpy_dtype.kind in "biu"):
-                kind = self._one_kind(located, slot)
+                kind = self._one_kind(located, query)
             if kind == FLOAT | INT64:
-                values, floats[slot], kind = np.zeros(size, np.int64), np.zeros(size, np.float32), INT64
+                values, floats[query], kind = np.zeros(size, np.int64), np.zeros(size, np.float32), INT64
             else:
                 values = np.empty(size, _NUMBERS[kind]) if kind in _NUMBERS else np.empty((2, size), np.int64)
             to = address_of(values)
-            floats_to = address_of(floats[slot]) if slot in floats else to
+            floats_to = address_of(floats[query]) if query in floats else to
             # A feature that is a list in some records only has one step in the others.
             steps = total[STEPS] + (count if flags & IN_CONTEXT else 0)
             offsets = [np.empty(count + 1, np.int64), *([np.empty(steps + 1, np.int64)] if flags & IN_LISTS else ())]
@@ -87,38 +87,38 @@ class Decoder:
             targets += to, floats_to, size, address_of(offsets[0]), step_offsets, steps, 0, 0, 0
             parsed.append(Column(values if kind in _NUMBERS else Blobs(located.buffer, *values), tuple(offsets)))
 
-        row, slot = _fill(located.buffer, located.spans.reshape(-1), count, np.array(targets, np.int64))
-        if row >= 0 and targets[slot * _COLUMNS + _RAW_SIZE]:
+        row, query = _fill(located.buffer, located.spans.reshape(-1), count, np.array(targets, np.int64))
+        if row >= 0 and targets[query * _COLUMNS + _RAW_SIZE]:
             return self(payloads, direct=False)  # `conform` tells what is wrong, or fills in the default.
         if row >= 0:
-            raise RowError(row, "holds an integer of more than ten bytes", list(self._slots)[slot])
-        for slot, others in floats.items():
-            _merge(parsed[slot], others, self._features[slot], list(self._slots)[slot])
+            raise RowError(row, "holds an integer of more than ten bytes", list(self._queries)[query])
+        for query, others in floats.items():
+            _merge(parsed[query], others, self._features[query], list(self._queries)[query])
         columns: Columns = {}
-        for (name, slot), column in zip(self._slots.items(), parsed):
-            columns[name] = self._conform(name, slot, column, columns, located, payloads) if column.offsets else column
+        for (name, query), column in zip(self._queries.items(), parsed):
+            columns[name] = self._conform(name, query, column, columns, located, payloads) if column.offsets else column
         return {name: columns[name] for name in self._names} if self._shape_names else columns
 
     def _conform(
-        self, name: str, slot: int, column: Column, done: Columns, located: Located, payloads: Blobs
+        self, name: str, query: int, column: Column, done: Columns, located: Located, payloads: Blobs
     ) -> Column:
-        feature = self._features[slot]
+        feature = self._features[query]
         if len(column.offsets) > 1:
             rows, steps = column.offsets
-            is_mixed = located.totals[slot, FLAGS] & IN_CONTEXT and (feature.encoding or not feature.is_ragged)
+            is_mixed = located.totals[query, FLAGS] & IN_CONTEXT and (feature.encoding or not feature.is_ragged)
             column.offsets = (steps[rows],) if is_mixed else (rows, steps[: rows[-1] + 1])
         try:
             return conform(column, feature, name, done[feature.shape] if isinstance(feature.shape, str) else None)
         except RowError as error:
-            if located.spans[error.row, slot, 0]:
+            if located.spans[error.row, query, 0]:
                 raise
             hint = nearest(name, [key for key, _ in keys_in(payloads.view(error.row), error.row)])
             cause = f"is missing from this record ({hint}); give the Feature a default, or optional=True"
             raise RowError(error.row, cause, name) from None
 
-    def _one_kind(self, located: Located, slot: int) -> int:
+    def _one_kind(self, located: Located, query: int) -> int:
         """Raise for the first record with values of an unwanted kind. Empty lists of any kind do no harm."""
-        feature, spans = self._features[slot], located.spans[:, slot]
+        feature, spans = self._features[query], located.spans[:, query]
         kinds = np.where(spans[:, 1] & 0xFFFFFFFF, spans[:, 0] & ANY_KIND, 0)
         numbers = INT64 if feature.numpy_dtype.kind in "biu" else INT64 | FLOAT
         wanted = BYTES if feature.is_text or feature.encoding else numbers
@@ -127,7 +127,7 @@ class Decoder:
             return used
         row = int((kinds & ~wanted != 0).argmax())
         found = " and ".join(name for kind, name in KINDS.items() if kind & kinds[row])
-        raise RowError(row, f"holds {found}, but {feature.dtype} is expected", list(self._slots)[slot])
+        raise RowError(row, f"holds {found}, but {feature.dtype} is expected", list(self._queries)[query])
 
 
 def _merge(integers: Column, floats: np.ndarray, feature: Feature, name: str) -> None:
@@ -171,11 +171,11 @@ def _copy_values(buffer: U8, kind: int, at: int, end: int, count: int, values: i
 
 @kernel
 def _fill(buffer: U8, spans: I64, count: int, targets: I64Out) -> tuple[int, int]:
-    """Returns the record and slot of a varint that is too long or of a raw value of another size, or -1."""
+    """Returns the record and query of a varint that is too long or of a raw value of another size, or -1."""
     features = len(targets) // _COLUMNS
     for first in range(0, max(count, 1), _RECORDS_IN_CACHE):
-        for slot in range(features):
-            target = targets[slot * _COLUMNS : (slot + 1) * _COLUMNS]
+        for query in range(features):
+            target = targets[query * _COLUMNS : (query + 1) * _COLUMNS]
             values, size, done, step = target[_VALUES], target[_COUNT], target[_NEXT_VALUE], target[_NEXT_STEP]
             floats = target[_FLOATS]
             has_rows, has_steps, raw_size = target[_ROWS] != 0, target[_STEPS] != 0, target[_RAW_SIZE]
@@ -186,8 +186,8 @@ def _fill(buffer: U8, spans: I64, count: int, targets: I64Out) -> tuple[int, int
                 set_item(steps, 0, 0)
             for record in range(first, min(first + _RECORDS_IN_CACHE, count)):
                 place, extent = (
-                    item(spans, 2 * (record * features + slot)),
-                    item(spans, 2 * (record * features + slot) + 1),
+                    item(spans, 2 * (record * features + query)),
+                    item(spans, 2 * (record * features + query) + 1),
                 )
                 at, end = place >> 8, (place >> 8) + (extent >> 32)
                 if place & IN_LISTS:
@@ -200,18 +200,18 @@ def _fill(buffer: U8, spans: I64, count: int, targets: I64Out) -> tuple[int, int
                             if kind == FLOAT and width >= 16:
                                 copy_inline(bytes_at(to, 4 * size), 4 * done, buffer, at + header, 4 * width)
                             elif not _copy_values(buffer, kind, at + header, at + stride, width, to, size, done):
-                                return record, slot
+                                return record, query
                             at, done, step = at + stride, done + width, step + 1
                             set_item(steps, step, done)
                 elif raw_size:
                     at = read_field(buffer, at, end)[1]
                     if end - at != raw_size:
-                        return record, slot
+                        return record, query
                     copy(bytes_at(values, raw_size * count), raw_size * record, buffer, at, raw_size)
                 elif place & ANY_KIND:
                     to = floats if place & FLOAT else values
                     if not _copy_values(buffer, place & ANY_KIND, at, end, extent & 0xFFFFFFFF, to, size, done):
-                        return record, slot
+                        return record, query
                     done += extent & 0xFFFFFFFF
                     if has_steps:
                         step += 1

@@ -42,7 +42,7 @@ class Excerpter:
     def __init__(self, step_sizes: Mapping[str, int]) -> None:
         self._names, self._sizes = list(step_sizes), np.array(list(step_sizes.values()), np.int64)
         self._keys = Keys.for_names(self._names)
-        self._spelled = Blobs.of([key.encode() for key, _ in self._keys.slots])
+        self._spelled = Blobs.of([key.encode() for key, _ in self._keys.queries])
 
     def table(self, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> Iterator[np.ndarray]:
         """A file's table, in pieces, from what `measure` gave for each block of its records."""

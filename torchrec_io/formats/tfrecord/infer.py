@@ -78,7 +78,7 @@ class Summarizer:
         """Take in some records, all or none. Raises `RowError`."""
         done, found = 0, list[tuple[Any, Seen]]()
         while done < len(payloads):
-            block = payloads[done : done + max(_SPANS_AT_ONCE // max(len(self.keys.slots), 1), 1)]
+            block = payloads[done : done + max(_SPANS_AT_ONCE // max(len(self.keys.queries), 1), 1)]
             try:
                 located = locate(block, self.keys, self._discover)
                 count = len(located.spans)
@@ -90,41 +90,41 @@ class Summarizer:
                 raise RowError(done + error.row, error.cause, error.feature, error.kind) from None
             found += self._sum_up(located, first + done, offsets[done:])
             done += count
-        for slot, seen in found:
-            _add(self._seen, slot, seen)
+        for key, seen in found:
+            _add(self._seen, key, seen)
 
     def summary(self) -> list[Any]:
         return [[key, section, vars(seen)] for (key, section), seen in self._seen.items()]
 
     def _learn_keys(self, block: Blobs, row: int) -> None:
-        known = dict.fromkeys(self.keys.slots)
+        known = dict.fromkeys(self.keys.queries)
         for ahead in range(row, min(row + 16, len(block))):
             known.update(dict.fromkeys(keys_in(block.view(ahead), ahead)))
         if len(known) > MAX_FEATURES:
             raise RowError(row, f"the records have over {MAX_FEATURES} features; name those to read in `features`")
-        if len(known) == len(self.keys.slots):  # The unknown key is one that protobuf does not keep.
+        if len(known) == len(self.keys.queries):  # The unknown key is one that protobuf does not keep.
             cause = "the payload has a key that protobuf cannot read; pass raw=True to read it as bytes"
             raise RowError(row, cause, kind=NotExampleError)
         self.keys = Keys(list(known))
 
     def _sum_up(self, located: Located, first: int, offsets: np.ndarray) -> Iterable[tuple[tuple[str, Any], Seen]]:
-        for slot in located.totals[:, at.PRESENT].nonzero()[0].tolist():
-            total, key = located.totals[slot].tolist(), self.keys.slots[slot]
+        for query in located.totals[:, at.PRESENT].nonzero()[0].tolist():
+            total, key = located.totals[query].tolist(), self.keys.queries[query]
             ranges = (total[low : low + 2] for low in (at.MIN_COUNT, at.MIN_STEPS, at.MIN_WIDTH))
             seen = Seen(total[at.PRESENT], total[at.FLAGS], total[at.VALUES], *ranges)
             known = self._seen.get(key)
             for kind, name in at.KINDS.items():
                 if seen.flags & kind and not (known and name in known.kinds):
-                    if (row := _first_holding(located.spans.reshape(-1), len(located.totals), slot, kind)) >= 0:
+                    if (row := _first_holding(located.spans.reshape(-1), len(located.totals), query, kind)) >= 0:
                         seen.kinds[name] = [self._path, first + row, int(offsets[row])]
             if seen.flags == at.BYTES | at.IN_CONTEXT:
-                _note_tensors(seen, located, slot)
+                _note_tensors(seen, located, query)
             yield key, seen
 
 
-def _note_tensors(seen: Seen, located: Located, slot: int) -> None:
+def _note_tensors(seen: Seen, located: Located, query: int) -> None:
     starts, stops = np.empty((2, len(located.spans)), np.int64)
-    seen.tensors = _find_marked(located.buffer, located.spans.reshape(-1), len(located.totals), slot, starts, stops)
+    seen.tensors = _find_marked(located.buffer, located.spans.reshape(-1), len(located.totals), query, starts, stops)
     if seen.tensors:
         headers = tensor_proto.read_headers(Blobs(located.buffer, starts[: seen.tensors], stops[: seen.tensors]))
         seen.tensor_types = np.unique(np.column_stack([headers.codes, headers.ranks]), axis=0).tolist()
@@ -132,19 +132,19 @@ def _note_tensors(seen: Seen, located: Located, slot: int) -> None:
 
 
 @gil_kernel
-def _first_holding(spans: I64, slots: int, slot: int, kind: int) -> int:
-    for record in range(len(spans) // (2 * slots)):
-        span = 2 * (record * slots + slot)
+def _first_holding(spans: I64, queries: int, query: int, kind: int) -> int:
+    for record in range(len(spans) // (2 * queries)):
+        span = 2 * (record * queries + query)
         if spans[span] & kind and spans[span + 1] & 0xFFFFFFFF:
             return record
     return -1
 
 
 @kernel
-def _find_marked(buffer: U8, spans: I64, slots: int, slot: int, starts: I64Out, stops: I64Out) -> int:
+def _find_marked(buffer: U8, spans: I64, queries: int, query: int, starts: I64Out, stops: I64Out) -> int:
     count = 0
     for record in range(len(starts)):
-        span = 2 * (record * slots + slot)
+        span = 2 * (record * queries + query)
         if spans[span + 1] & 0xFFFFFFFF == 1:
             _, start, stop = read_field(buffer, spans[span] >> 8, (spans[span] >> 8) + (spans[span + 1] >> 32))
             if stop - start >= 8 and load64(buffer, start) == MARK_WORD:

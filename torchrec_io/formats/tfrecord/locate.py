@@ -37,17 +37,17 @@ _NOT_AN_EXAMPLE = "the payload is not an Example or a SequenceExample; pass raw=
 
 
 class Keys:
-    """The keys to look for. Each slot takes a key from the context, from the feature lists, or from either."""
+    """The keys to look for. A query is a key and its section: 0 for the context, 1 for the lists, None for either."""
 
-    def __init__(self, slots: Sequence[tuple[str, int | None]]) -> None:
-        self.slots = list(slots)
-        numbers = {key: number for number, key in enumerate(dict.fromkeys(key for key, _ in slots))}
+    def __init__(self, queries: Sequence[tuple[str, int | None]]) -> None:
+        self.queries = list(queries)
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(key for key, _ in queries))}
         encoded = [key.encode() for key in numbers]
         self.text, self.bounds = with_slack(*encoded), offsets_of([len(key) for key in encoded])
-        self.slot_of = np.full(2 * len(numbers), -1, np.int64)
-        for slot, (key, section) in enumerate(slots):
+        self.query_of = np.full(2 * len(numbers), -1, np.int64)
+        for query, (key, section) in enumerate(queries):
             for where in (0, 1) if section is None else (section,):
-                self.slot_of[2 * numbers[key] + where] = slot
+                self.query_of[2 * numbers[key] + where] = query
 
     @classmethod
     def for_names(cls, names: Sequence[str]) -> Keys:
@@ -62,7 +62,7 @@ def split_name(name: str) -> tuple[str, int | None]:
 
 
 class Located(NamedTuple):
-    """`spans[record, slot]` is (start << 8 | flags, size << 32 | count), or zeros; `totals[slot]` sums them up."""
+    """`spans[record, query]` is (start << 8 | flags, size << 32 | count), or zeros; `totals[query]` sums them up."""
 
     buffer: np.ndarray
     spans: np.ndarray
@@ -71,13 +71,13 @@ class Located(NamedTuple):
 
 def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Located:
     """Find the keys in every payload, or in those before the first that has another key. Raises `RowError`."""
-    count, slots = len(payloads), len(keys.slots)
-    spans, totals = np.empty(count * slots * 2, np.int64), np.empty(slots * COLUMNS, np.int64)
+    count, queries = len(payloads), len(keys.queries)
+    spans, totals = np.empty(count * queries * 2, np.int64), np.empty(queries * COLUMNS, np.int64)
     status, table = np.empty(count, np.int64), np.empty(16 << len(keys.bounds).bit_length(), np.int64)
     for rewritten in (False, True):
         records = payloads.buffer, payloads.starts, payloads.stops
         done, faults = _locate(
-            *records, keys.text, keys.bounds, keys.slot_of, stop_at_unknown, table, spans, totals, status
+            *records, keys.text, keys.bounds, keys.query_of, stop_at_unknown, table, spans, totals, status
         )
         if not faults:
             break
@@ -85,7 +85,7 @@ def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Locate
         if rewritten:
             raise _explain(int(rows[0]), int(status[rows[0]]), payloads, keys)
         payloads = _rewritten(payloads, rows)
-    return Located(payloads.buffer, spans.reshape(count, slots, 2)[:done], totals.reshape(slots, COLUMNS))
+    return Located(payloads.buffer, spans.reshape(count, queries, 2)[:done], totals.reshape(queries, COLUMNS))
 
 
 def parse_example(payload: memoryview, row: int) -> Any:
@@ -119,7 +119,7 @@ def _rewritten(payloads: Blobs, rows: np.ndarray) -> Blobs:
 
 def _explain(row: int, status: int, payloads: Blobs, keys: Keys) -> RowError:
     found = keys_in(payloads.view(row), row)
-    for key, section in keys.slots:
+    for key, section in keys.queries:
         if status == _IN_BOTH and section is None and (key, 0) in found and (key, 1) in found:
             names = " or ".join(repr(key + suffix) for suffix in SECTION_SUFFIXES)
             return RowError(row, f"is both in the context and a feature list; ask for {names}", key)
@@ -272,7 +272,7 @@ def _locate(
     stops: I64,
     text: U8,
     bounds: I64,
-    slot_of: I64,
+    query_of: I64,
     stop_at_unknown: bool,
     table: I64Out,
     spans: I64Out,
@@ -281,14 +281,14 @@ def _locate(
 ) -> tuple[int, int]:
     """Returns how many records were done, and how many of those have a status other than `_FINE`."""
     _fill_table(text, bounds, table)
-    slots, faults = len(totals) // COLUMNS, 0
+    queries, faults = len(totals) // COLUMNS, 0
     for i in range(len(totals)):
         column = i % COLUMNS
         totals[i] = UNSET if column == MIN_COUNT or column == MIN_STEPS or column == MIN_WIDTH else 0
 
     for record in range(len(starts)):
-        row = 2 * slots * record
-        clear(spans, 8 * row, 16 * slots)
+        row = 2 * queries * record
+        clear(spans, 8 * row, 16 * queries)
         at, fault = starts[record], _FINE
         while at < stops[record] and not fault:
             section, stop, at = read_field(buffer, at, stops[record])
@@ -301,11 +301,11 @@ def _locate(
                     fault = _REWRITE
                     break
                 key = _find_key(buffer, key_start, key_stop, text, bounds, table)
-                slot = -1 if key < 0 else item(slot_of, 2 * key + is_list)
-                if slot < 0:
+                query = -1 if key < 0 else item(query_of, 2 * key + is_list)
+                if query < 0:
                     fault = _UNKNOWN_KEY if stop_at_unknown else _FINE
                     continue
-                span, total = row + 2 * slot, slot * COLUMNS
+                span, total = row + 2 * query, query * COLUMNS
                 if item(spans, span):
                     fault = _IN_BOTH if bool(item(spans, span) & IN_LISTS) != is_list else _REWRITE
                     break
