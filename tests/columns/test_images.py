@@ -14,7 +14,7 @@ from support import example, plain, strings, write_payloads
 
 import torchrec_io as rio
 from torchrec_io import Feature
-from torchrec_io.columns.codecs.resize import resize
+from torchrec_io.columns.codecs.images import resize
 
 
 def picture(height, width):

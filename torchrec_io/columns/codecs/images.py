@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import io
 import itertools
-import re
 from typing import Any
 
 import numpy as np
 
+from ..._native import libjpeg
 from ...errors import CorruptRecordError, RowError
 from ...features import Feature
 from ..blobs import Blobs
 from ..column import offsets_of
-from .resize import resize
 
 try:
     import simplejpeg
@@ -30,7 +29,6 @@ MAX_PIXELS = 1 << 27
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _COLOR_SPACES = {1: "GRAY", 3: "RGB"}
-_DAMAGE = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 # For each colour type of a 16-bit PNG: its channels, and the raw modes in which Pillow yields all their bytes.
 _DEEP_PNG = {0: (1, ["I;16B"]), 2: (3, ["RGB;16B", "RGB;16L"]), 4: (2, ["RGBA"]), 6: (4, ["RGBA;16B", "RGBA;16L"])}
 
@@ -121,7 +119,7 @@ def _decode(file: memoryview, out: np.ndarray, shape: Any, method: str | None) -
             elif simplejpeg.decode_jpeg(file, _COLOR_SPACES[shape[2]], buffer=out).shape == shape:
                 return
         except ValueError as error:  # Pillow takes harmless quirks, and tells the size of an image that is too large.
-            if _DAMAGE.search(str(error)):
+            if libjpeg.lost_pixels(error):
                 raise
     if pixels is None:
         image = _open(file)
@@ -136,6 +134,19 @@ def _decode(file: memoryview, out: np.ndarray, shape: Any, method: str | None) -
         resize(pixels, out.reshape(shape), method)
     else:
         raise _wrong_shape(pixels.shape, shape)
+
+
+def resize(pixels: np.ndarray, out: np.ndarray, method: str) -> None:
+    """Fill `out` from `pixels`. Both are `[height, width, channels]`. `"bilinear"` is antialiased and takes uint8."""
+    if method == "nearest":  # Torch has no such kernel for uint16.
+        rows, columns = ((2 * np.arange(n) + 1) * old // (2 * n) for old, n in zip(pixels.shape[:2], out.shape))
+        out[:] = pixels[rows].take(columns, axis=1)
+        return
+    import torch  # The command line starts without it.
+
+    image = torch.from_numpy(np.require(pixels, requirements="W"))[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(image, out.shape[:2], mode="bilinear", antialias=True)
+    out[:] = resized[0].permute(1, 2, 0).numpy()
 
 
 def _wrong_shape(found: Any, wanted: Any) -> _MisfitError:
