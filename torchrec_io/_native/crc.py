@@ -1,14 +1,16 @@
-"""CRC-32C inside kernels, so that checking a record needs no call from Python."""
+"""CRC-32C: inside kernels for short values, where a call from Python would be most of the work, and else by library."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+from crc32c import crc32c as _by_library
 from llvmlite import ir
 from numba import types
 
-from .jit import U8, cpu_has, helper
+from .compiler import cpu_has
+from .jit import U8, helper
 from .memory import address, call_llvm, load8, load64, prefetch, primitive, shift_right
 
 _LANE = 256  # The instruction takes three cycles but starts every cycle, so four lanes of this size run side by side.
@@ -57,6 +59,17 @@ elif cpu_has("crc"):
     _byte, _word = _instruction("aarch64.crc32cb", 32, 32), _instruction("aarch64.crc32cx", 32, 64)
 else:
     _byte, _word = _byte_by_table, _word_by_table
+
+_LONG = 256 if _word is _word_by_table else 32 << 10  # From this size on, the library is the faster.
+_WORTH_THE_GIL = 1 << 20  # Winning it back after each shorter value would cost more than holding it.
+
+
+def fill_long_crcs(buffer: np.ndarray, starts: np.ndarray, stops: np.ndarray, crcs: np.ndarray) -> None:
+    """If these values are long, work out the CRCs that are still -1. Short ones are left to the caller's kernel."""
+    if len(buffer) >= _LONG * len(crcs) and (stops - starts).sum() >= _LONG * len(crcs):
+        rows, data = np.flatnonzero(crcs < 0), buffer.data
+        values = (data[start:stop] for start, stop in zip(starts[rows].tolist(), stops[rows].tolist()))
+        crcs[rows] = [_by_library(value, gil_release_mode=len(value) >= _WORTH_THE_GIL) for value in values]
 
 
 @helper

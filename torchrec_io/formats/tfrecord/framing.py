@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._native.crc import crc32c, crc32c_of_word
+from ..._native.crc import crc32c, crc32c_of_word, fill_long_crcs
 from ..._native.jit import I64, U8, I64Out, U8Out, helper, kernel
 from ..._native.memory import SLACK, copy, load32, load64, store32, store64, with_slack
 from ...columns.blobs import Blobs
@@ -164,8 +164,9 @@ def gather_payloads(index: Index, ids: np.ndarray) -> tuple[Blobs, Blobs]:
     """These records and their payloads, with both CRCs of each checked. Raises `RowError`."""
     crcs = np.full(len(ids), -1)
     records = index.gather(ids, Checksums(HEADER, FOOTER, crcs))
-    starts, stops = np.empty((2, len(records)), np.int64)
-    row, status = _check(records.buffer, records.starts, records.stops, crcs, starts, stops)
+    starts, stops = records.starts + HEADER, records.stops - FOOTER
+    fill_long_crcs(records.buffer, starts, stops, crcs)
+    row, status = _check(records.buffer, records.starts, records.stops, crcs, stops)
     if row >= 0:
         raise RowError(row, _PAYLOAD_CRC if status == _BAD_PAYLOAD else _LENGTH_CRC, kind=CorruptRecordError)
     return records, Blobs(records.buffer, starts, stops)
@@ -174,7 +175,8 @@ def gather_payloads(index: Index, ids: np.ndarray) -> tuple[Blobs, Blobs]:
 def frame(values: Blobs) -> np.ndarray:
     """The bytes of a file whose payloads are these values."""
     out = np.empty((values.stops - values.starts + HEADER + FOOTER).sum(), np.uint8)
-    _wrap(values.buffer, values.starts, values.stops, out)
+    fill_long_crcs(values.buffer, values.starts, values.stops, crcs := np.full(len(values), -1))
+    _wrap(values.buffer, values.starts, values.stops, crcs, out)
     return out
 
 
@@ -219,9 +221,7 @@ def _frame(buffer: U8, at: int, end: int, check_payloads: bool, digest: int, bou
 
 
 @kernel
-def _check(
-    buffer: U8, starts: I64, stops: I64, crcs: I64, payload_starts: I64Out, payload_stops: I64Out
-) -> tuple[int, int]:
+def _check(buffer: U8, starts: I64, stops: I64, crcs: I64, payload_stops: I64Out) -> tuple[int, int]:
     for row in range(len(starts)):
         at = starts[row]
         if stops[row] - at < HEADER + FOOTER or not _has_header(buffer, at):
@@ -233,17 +233,18 @@ def _check(
         is_known = crcs[row] >= 0 and stop + FOOTER == stops[row]
         if _mask(crcs[row] if is_known else crc32c(buffer, at + HEADER, stop)) != load32(buffer, stop):
             return row, _BAD_PAYLOAD
-        payload_starts[row], payload_stops[row] = at + HEADER, stop
+        payload_stops[row] = stop
     return -1, _MORE
 
 
 @kernel
-def _wrap(buffer: U8, starts: I64, stops: I64, out: U8Out) -> None:
+def _wrap(buffer: U8, starts: I64, stops: I64, crcs: I64, out: U8Out) -> None:
     to = 0
     for row in range(len(starts)):
         length = stops[row] - starts[row]
         store64(out, to, length)
         store32(out, to + 8, _mask(crc32c_of_word(length)))
         copy(out, to + HEADER, buffer, starts[row], length)
-        store32(out, to + HEADER + length, _mask(crc32c(buffer, starts[row], stops[row])))
+        crc = crcs[row] if crcs[row] >= 0 else crc32c(buffer, starts[row], stops[row])
+        store32(out, to + HEADER + length, _mask(crc))
         to += HEADER + length + FOOTER
