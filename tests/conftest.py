@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import subprocess
 from pathlib import Path
@@ -8,6 +9,8 @@ import pytest
 from benchmarks import environments
 
 os.environ.update(environments.OFFLINE)
+# From Python 3.14 on, workers start from the fork server. Each would take seconds to import these.
+multiprocessing.set_forkserver_preload(["__main__", "numba", "pytest", "torch"])
 hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, database=None, print_blob=False)
 hypothesis.settings.load_profile("quick")
 

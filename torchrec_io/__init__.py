@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if sys.platform == "win32":
+    raise ImportError("torchrec_io needs Linux or macOS; on Windows, run it under WSL 2")
 
 # Names load on first use, so that the command line starts without torch.
 _HOMES = {

@@ -1,1 +1,1 @@
-"""Compiled building blocks: the numba decorators and the primitives that kernels share."""
+"""All that lies below Python: compiling, the primitives that kernels share, memory maps and their guard."""

@@ -16,10 +16,11 @@ import weakref
 import numpy as np
 from numba import types
 
+from .._support.machine import PORTABLE
 from .jit import callback, gil_kernel, helper
 from .memory import address, address_of, bytes_at, c_function, clear, item, load32, load64, named_array, set_item
 
-AVAILABLE = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
+AVAILABLE = not PORTABLE and sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 
 _MAX_MAPS = 40_000  # Linux allows a process 65,530 in all.
 _ACTION = 32  # Room, in words, for a `struct sigaction`: the handler, 16 words of mask, the flags, and more.

@@ -1,28 +1,25 @@
-"""The decorators for compiled code, and the one place that knows numba's hazards.
+"""The decorators for compiled code.
 
 A kernel has one signature, taken from its annotations, and compiles on its first call. It allocates nothing: callers
-pass output arrays. Kernels may share helpers across files only through this package, whose sources key the disk cache.
+pass output arrays.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import hashlib
 import inspect
 import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
-import llvmlite.binding
 import numba
 import numpy as np
 import numpy.ma  # Numba imports it at the first call, which each forked worker would otherwise pay for.
 from numba import types
-from numba.core.caching import FunctionCache, NullCache
-from numba.core.ccallback import CFunc
+
+from .._support.progress import setting_up
+from . import compiler
 
 # Contiguous arrays of one axis. Only the `Out` forms may be written to.
 U8: TypeAlias = np.ndarray
@@ -37,8 +34,6 @@ for _name, _item in {"U8": types.uint8, "I64": types.int64, "F64": types.float64
     _TYPES[_name] = types.Array(_item, 1, "C", readonly=True)
     _TYPES[_name + "Out"] = types.Array(_item, 1, "C")
 
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 _compiling = threading.Lock()
@@ -47,7 +42,7 @@ _unloaded: list[_Code] = []
 
 def helper(fn: F) -> F:
     """Compile `fn` into the kernels that call it. Python cannot call it."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(fn))
+    return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **compiler.OPTIONS)(fn))
 
 
 def kernel(fn: F) -> F:
@@ -62,87 +57,36 @@ def gil_kernel(fn: F) -> F:
 
 def callback(fn: Callable[..., None]) -> Callable[[], int]:
     """Compile `fn` for C to call. Calling the result gives its address."""
-
-    def build(fn: Any, signature: Any, cache: Any) -> Any:
-        compiled: Any = CFunc(fn, (signature, types.void), {}, {"_nrt": False, "error_model": "numpy"})
-        compiled._cache = cache
-        compiled.compile()
-        return compiled
-
-    code = _Code(fn, build)
+    code = _Code(fn, compiler.compile_callback)
     return lambda: code.get().address
 
 
-def cpu_has(feature: str) -> bool:
-    """Whether compiled code may use this LLVM feature of the processor."""
-    return f"+{feature}" in _cpu_features().split(",")
-
-
-@functools.cache
-def _cpu_features() -> str:
-    chosen = numba.config.CPU_FEATURES
-    return chosen if chosen is not None else llvmlite.binding.get_host_cpu_features().flatten()
-
-
-@functools.cache
-def _build_tag() -> str:
-    """Names a build. Builds that shared a cache file would overwrite each other's code."""
-    digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK} {_cpu_features()}".encode())
-    digest.update((numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:10]
-
-
-class _Cache(FunctionCache):
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        """Numba would first set up its compiler, which takes ten times as long and which our code does not call."""
-        return self._load_overload(sig, target_context)
-
-
 class _Code:
-    """One function's machine code, compiled or loaded on first use. `build` takes it, its signature and a cache."""
+    """One function's machine code, compiled or loaded on first use. `build` takes the function and its signature."""
 
-    def __init__(self, fn: Any, build: Callable[[Any, Any, Any], Any]) -> None:
+    def __init__(self, fn: Any, build: Callable[[Any, Any], Any]) -> None:
         self._fn, self._build = fn, build
         self._compiled: Any = None
         _unloaded.append(self)
 
     def get(self) -> Any:
         if self._compiled is None:
-            with _compiling:
-                if self._compiled is None:
-                    self._compiled = self._compile()
+            with _compiling, setting_up():
+                self._compile()
         return self._compiled
 
     def load_if_cached(self) -> None:
-        with contextlib.suppress(Exception):
-            if self._compiled is None and self._cache()._cache_file._load_index():
-                self._compiled = self._compile()
+        if self._compiled is None and compiler.is_cached(self._fn):
+            self._compile()
 
-    def _cache(self) -> Any:
-        self._fn.__qualname__ = f"{self._fn.__name__}_{_build_tag()}"
-        return _Cache(self._fn)
-
-    def _compile(self) -> Any:
-        signature = tuple(_TYPES[p.annotation] for p in inspect.signature(self._fn).parameters.values())
-        try:
-            return self._build(self._fn, signature, self._cache())
-        except Exception:  # The cache is unwritable, full or damaged. A fault in the kernel is raised again below.
-            with contextlib.suppress(Exception):
-                self._cache().flush()
-            return self._build(self._fn, signature, NullCache())
+    def _compile(self) -> None:
+        if self._compiled is None:
+            signature = tuple(_TYPES[p.annotation] for p in inspect.signature(self._fn).parameters.values())
+            self._compiled = self._build(self._fn, signature)
 
 
 def _lazily(fn: F, nogil: bool) -> F:
-    def build(fn: Any, signature: Any, cache: Any) -> Any:
-        dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(fn)
-        dispatcher._cache = cache
-        dispatcher.compile(signature)
-        dispatcher.disable_compile()
-        return dispatcher
-
-    get = _Code(fn, build).get
+    get = _Code(fn, functools.partial(compiler.compile_kernel, nogil=nogil)).get
 
     @functools.wraps(fn)
     def call(*args: Any) -> Any:

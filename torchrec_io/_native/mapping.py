@@ -1,4 +1,4 @@
-"""Memory maps that, unlike Python's own, hold no file descriptor."""
+"""Memory files, and memory maps that, unlike Python's own, hold no file descriptor."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._support.machine import PORTABLE
 from .memory import address_of
 
-_POPULATE_WRITE = 23
+_POPULATE_WRITE, _CLOSE_ON_EXEC = 23, 1
+_LONGEST_READ = 1 << 30
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -35,11 +37,26 @@ class _Mapping:
 
 
 def map_file(descriptor: int, size: int, writable: bool = False) -> np.ndarray:
-    """The first `size` bytes of a file. They stay mapped while the array, or any view of it, lives."""
+    """The first `size` bytes of a file. They stay mapped while the array, or any view of it, lives.
+
+    In portable mode, bytes that are not to be written are read into memory instead.
+    """
+    if PORTABLE and not writable:
+        pieces = (os.pread(descriptor, min(size - at, _LONGEST_READ), at) for at in range(0, size, _LONGEST_READ))
+        return np.frombuffer(b"".join(pieces), np.uint8)
     start = _libc.mmap(None, size, mmap.PROT_READ | writable * mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
-    if start == -1:
+    return np.asarray(_Mapping(_checked(start), size, writable))
+
+
+def memory_file() -> int:
+    """The descriptor of a new file in memory, on Linux. Some of conda's Pythons lack `os.memfd_create`."""
+    return _checked(_libc.memfd_create(b"torchrec_io", _CLOSE_ON_EXEC))
+
+
+def _checked(result: int) -> int:
+    if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return np.asarray(_Mapping(start, size, writable))
+    return result
 
 
 def drop_pages(mapped: np.ndarray) -> None:

@@ -195,6 +195,11 @@ def drop_lowest_one(context: Any, builder: Any, word: Any) -> Any:
     return builder.and_(word, builder.sub(word, WORD(1)))
 
 
+@primitive(types.int64, 1)
+def swap_bytes(context: Any, builder: Any, word: Any) -> Any:
+    return builder.bswap(word)
+
+
 def c_function(name: str, arity: int, result: Any = types.int64) -> Any:
     """A function of libc or the interpreter whose arguments are all integers or addresses."""
     return types.ExternalFunction(name, result(*[types.int64] * arity))

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from .jit import cpu_has
+from .compiler import cpu_has
 from .memory import BYTE, INT, WORD, call_llvm, pointer, primitive
 
 AVAILABLE = cpu_has("avx512vbmi") and cpu_has("avx512vbmi2")

@@ -7,7 +7,8 @@ from typing import Any
 from numba import types
 
 from . import wide
-from .jit import U8, U8Out, cpu_has, helper
+from .compiler import cpu_has
+from .jit import U8, U8Out, helper
 from .memory import (
     call_llvm,
     count_ones,

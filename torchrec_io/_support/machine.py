@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may use."""
+"""What this process may use of the machine."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import contextlib
 import math
 import os
 from pathlib import Path
+
+PORTABLE = os.environ.get("TORCHREC_IO_PORTABLE", "") not in ("", "0")
+"""Whether to do without memory maps, the signal handler, lent memory and special instructions."""
 
 
 def usable_cores() -> int:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import multiprocessing.process
 import os
 import sys
 import threading
@@ -17,8 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._native.mapping import map_file, populate
+from .._compat.children import children
+from .._native.mapping import map_file, memory_file, populate
 from .._native.memory import address_of
+from .._support.machine import PORTABLE
 
 LARGE = 64 << 10
 """A smaller array is copied sooner than it is lent."""
@@ -43,7 +44,7 @@ class Loan(NamedTuple):
 
 class _Slot:
     def __init__(self, size: int) -> None:
-        self.descriptor, self.name, self.lent = os.memfd_create("torchrec_io"), os.urandom(8), 0
+        self.descriptor, self.name, self.lent = memory_file(), os.urandom(8), 0
         self.room = 2 * size  # Pages that are never touched cost nothing.
         try:
             os.ftruncate(self.descriptor, _HEADER + self.room)
@@ -84,14 +85,14 @@ os.register_at_fork(before=_retire, after_in_child=lambda: _State.__init__(_stat
 
 def start_lending() -> bool:
     """Call in a worker. Says whether the parent may open our memory files, judged by whether we may open its files."""
-    _state.lending = _can_lend(os.getpid())
+    _state.lending = not PORTABLE and _can_lend(os.getpid())
     return _state.lending
 
 
 @functools.cache
 def _can_lend(pid: int) -> bool:
     try:
-        os.close(os.memfd_create("torchrec_io"))
+        os.close(memory_file())
         os.listdir(f"/proc/{os.getppid()}/fd")
         return sys.platform == "linux" and os.readlink("/proc/self") == str(pid)
     except (OSError, AttributeError):
@@ -167,7 +168,7 @@ def _map(loan: Loan) -> np.ndarray:
             memory = map_file(file.fileno(), _HEADER + loan.room, writable=True)
         for name in [name for name, other in known.items() if _header(other)[_CLOSED]]:
             del known[name]
-        for child in () if loan.pid in _state.mapped else list(multiprocessing.process._children):  # type: ignore[attr-defined]
+        for child in () if loan.pid in _state.mapped else children():
             if child.pid == loan.pid:
                 _state.mapped[loan.pid] = known
                 weakref.finalize(child, _state.mapped.pop, loan.pid, None)

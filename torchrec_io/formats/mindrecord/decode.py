@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
-from numba import types
 
 from ..._native.jit import I64, U8, F64Out, I64Out, U8Out, gil_kernel, helper, kernel
-from ..._native.memory import copy, load8, load64, primitive, shift_right, store32, store64
+from ..._native.memory import copy, load8, load64, shift_right, store32, store64, swap_bytes
 from ...columns.blobs import Blobs
 from ...columns.column import Column, Columns
 from ...errors import CorruptRecordError, RowError
@@ -103,14 +101,9 @@ class BlobDecoder(_Decoder):
         return columns
 
 
-@primitive(types.int64, 1)
-def _swap_bytes(context: Any, builder: Any, word: Any) -> Any:
-    return builder.bswap(word)
-
-
 @helper
 def _big_endian(buffer: U8, at: int, size: int) -> int:
-    return shift_right(_swap_bytes(load64(buffer, at)), 64 - 8 * size)
+    return shift_right(swap_bytes(load64(buffer, at)), 64 - 8 * size)
 
 
 @helper
@@ -140,7 +133,7 @@ def _integer(buffer: U8, at: int) -> tuple[int, int]:
         return 0, -1
     size = 1 << (tag & 3)
     if tag >= 0xD0:
-        return _swap_bytes(load64(buffer, at + 1)) >> (64 - 8 * size), at + 1 + size
+        return swap_bytes(load64(buffer, at + 1)) >> (64 - 8 * size), at + 1 + size
     value = _big_endian(buffer, at + 1, size)
     return value, at + 1 + size if value >= 0 else -1
 
