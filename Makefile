@@ -1,30 +1,40 @@
 # Every target sets up what it needs. `make test TORCH=torch` takes the newest torch instead of the tested one.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-BIN := .venv/bin
+# Another PYTHON gets an environment of its own, such as .venv-3.14.6.
+VENV := .venv$(if $(filter-out python3,$(PYTHON)),-$(lastword $(shell $(PYTHON) --version)))
+BIN := $(VENV)/bin
+# These run a second time as other platforms would run them.
+CORE := tests/columns tests/formats/tfrecord/test_files.py tests/formats/tfrecord/test_wire.py \
+	tests/formats/tfrecord/test_values.py tests/formats/mindrecord/test_mindrecord_reading.py \
+	tests/formats/text/test_lines.py tests/storage/test_indexes.py tests/dataset/test_workers.py
 
 .PHONY: demo test lint bench
 
-.venv/base: pyproject.toml
-	$(PYTHON) -m venv .venv
+$(VENV)/base: pyproject.toml
+	@echo 'Installing torch and torchrec_io into $(VENV). This happens once, and can take some minutes.'
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -qq '$(TORCH)' -e .
 	touch $@
 
-.venv/dev: .venv/base
+$(VENV)/dev: $(VENV)/base
+	@echo 'Installing the test tools into $(VENV).'
 	$(BIN)/pip install -qq -e '.[dev]'
 	touch $@
 
-demo: .venv/base
+demo: $(VENV)/base
+	@echo 'Running the demo. The first run compiles the kernels that it needs.'
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev
+test: $(VENV)/dev
 	$(BIN)/python -m benchmarks.environments tensorflow mindspore
 	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(if $(ARGS),,TORCHREC_IO_PORTABLE=1 $(BIN)/pytest -q -n 2 $(CORE))
 
-lint: .venv/dev
+lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/dev
+bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks $(ARGS)

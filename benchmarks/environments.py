@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,12 +30,22 @@ def python(name: str | None) -> str:
     with filelock.FileLock(ROOT / ".envs" / f"{name}.lock"):
         if not stamp.exists() or stamp.read_text() != wanted:
             print(f"Installing {name} into {home}", file=sys.stderr)
-            subprocess.run([sys.executable, "-m", "venv", home], check=True)
+            subprocess.run([_base_python(), "-m", "venv", "--clear", home], check=True)
             subprocess.run(
                 [interpreter, "-m", "pip", "install", "-qq", "--no-compile", *REQUIREMENTS[name]], check=True
             )
             stamp.write_text(wanted)
     return str(interpreter)
+
+
+def _base_python() -> str:
+    """An interpreter that MindSpore and TensorFlow have wheels for: ours, or else one on the PATH."""
+    if sys.version_info < (3, 13):
+        return sys.executable
+    for found in filter(None, map(shutil.which, ("python3.12", "python3.11"))):
+        if not subprocess.run([found, "-c", "import ensurepip"], capture_output=True).returncode:
+            return found
+    raise RuntimeError("TensorFlow and MindSpore need an older Python; put python3.12 or python3.11 on the PATH")
 
 
 def variables(**more: str) -> dict[str, str]:
