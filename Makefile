@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 VENV := .venv$(if $(filter-out python3,$(PYTHON)),-$(lastword $(shell $(PYTHON) --version)))
 BIN := $(VENV)/bin
 # These run a second time as other platforms would run them.
-CORE := tests/columns tests/formats/tfrecord/test_files.py tests/formats/tfrecord/test_wire.py \
+CORE := tests/columns tests/native/test_crc.py tests/formats/tfrecord/test_files.py tests/formats/tfrecord/test_wire.py \
 	tests/formats/tfrecord/test_values.py tests/formats/mindrecord/test_mindrecord_reading.py \
 	tests/formats/text/test_lines.py tests/storage/test_indexes.py tests/dataset/test_workers.py
 

@@ -27,6 +27,15 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def forking():
+    """Workers are forked, on any Python: for tests that give them what cannot be pickled."""
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real data, with `tfrecord/`, `mindrecord/` and `other/` in it."""

@@ -394,6 +394,7 @@ def test_a_map_runs_only_for_what_is_asked_for_unless_it_is_given_threads(ds):
     assert len(set(threads)) == 2
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_loaders_workers_follow_torchs_seed(ds):
     def run(seed):
         torch.manual_seed(seed)

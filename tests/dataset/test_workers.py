@@ -71,6 +71,7 @@ def test_every_pass_is_new_and_set_epoch_reproduces(ds, options):
     assert passes[2] == passes[4]
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_filter_runs_once_for_all_workers_and_epochs(ds, tmp_path):
     def keep(record):
         with open(tmp_path / "calls", "a") as calls:

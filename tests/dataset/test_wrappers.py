@@ -84,6 +84,7 @@ def test_a_spawned_wrapper_that_builds_its_datasets_is_split_and_shuffled_anew(f
     assert orders[0] != orders[1]
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_wrapper_may_go_round_for_ever(files):
     def cycles(ds):
         while True:
@@ -138,6 +139,7 @@ def test_a_wrapper_that_would_lose_records_raises_and_the_fix_works(files, make)
     assert sorted(all_ids(through(make, files, False))) == EVERY
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_wrapper_that_collects_its_part_can_say_so(files):
     def sorts(ds):
         yield from sorted(ds, key=lambda record: -record["id"])
@@ -162,6 +164,7 @@ class Items(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("forking")
 def test_a_side_table_is_whole_in_getitem_and_in_a_map_on_any_rank(files, workers, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
@@ -171,6 +174,7 @@ def test_a_side_table_is_whole_in_getitem_and_in_a_map_on_any_rank(files, worker
     assert list(DataLoader(mapped, None, num_workers=workers)) == list(rio.Loader(mapped, None, workers)) == [120] * 4
 
 
+@pytest.mark.usefixtures("forking")
 def test_an_iterator_behind_getitem_raises_unless_it_is_split(files):
     def loader(ds):
         iterator = iter(ds)
@@ -181,6 +185,7 @@ def test_an_iterator_behind_getitem_raises_unless_it_is_split(files):
     assert all_ids(loader(rio.TFRecordDataset(files).shard(workers=True))) == EVERY[:8]
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_peek_while_one_worker_starts_disturbs_nothing(files):
     def peek(worker):
         return worker or list(itertools.islice(get_worker_info().dataset, 3))

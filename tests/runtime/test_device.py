@@ -21,6 +21,7 @@ def ds(tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=gpu)])
+@pytest.mark.usefixtures("forking")
 def test_everything_moves_but_what_is_kept(ds, device, workers):
     nested = ds.map(lambda batch: {**batch, "pair": (batch["id"], [batch["id"].numpy()]), "text": ["a"]})
     batch = next(iter(rio.Loader(nested, device, workers, keep_on_cpu=["x_length"])))

@@ -32,16 +32,21 @@ def mapped_slots():
     return Path("/proc/self/maps").read_text().count("memfd:torchrec_io")
 
 
-def test_large_and_odd_batches_arrive_whole_and_use_no_dev_shm(ds):
-    def grow(batch):
-        wide = batch["id"][:, None].repeat(1, 600)
-        return {**batch, "wide": wide, "turned": wide.T, "text": ["é" * 90], "deep": {"none": torch.empty(0, 3)}}
+def grow(batch):
+    wide = batch["id"][:, None].repeat(1, 600)
+    return {**batch, "wide": wide, "turned": wide.T, "text": ["é" * 90], "deep": {"none": torch.empty(0, 3)}}
 
+
+def odd_types(batch):
+    return {"half": batch["x"].bfloat16(), "pid": os.getpid(), "array": np.arange(9000)}
+
+
+def test_large_and_odd_batches_arrive_whole_and_use_no_dev_shm(ds):
     batches = list(DataLoader(ds.batch(4).map(grow), batch_size=None, num_workers=2))
     assert plain(batches) == plain(list(ds.batch(4).map(grow)))
     assert not any(batch["wide"].is_shared() for batch in batches)
     batches[0]["wide"] += 1
-    odd = ds.batch(50).map(lambda b: {"half": b["x"].bfloat16(), "pid": os.getpid(), "array": np.arange(9000)})
+    odd = ds.batch(50).map(odd_types)
     first = next(iter(DataLoader(odd, batch_size=None, num_workers=1)))
     assert (first["half"].dtype, first["array"].sum()) == (torch.bfloat16, 9000 * 8999 / 2)
     assert first["pid"] != os.getpid()
@@ -90,11 +95,12 @@ def test_a_forked_child_keeps_a_batch_that_its_parent_drops(ds):
     assert child.exitcode == 0
 
 
-def test_batches_of_any_sizes_dropped_in_any_order_stay_whole(ds):
-    def widen(batch):
-        width = int(batch["id"][0]) * 7919 % 60_000 + 1
-        return rio.pad_collate([{"x": np.full(width, int(batch["id"][0]))}, {"x": np.zeros(0, np.int64)}])
+def widen(batch):
+    width = int(batch["id"][0]) * 7919 % 60_000 + 1
+    return rio.pad_collate([{"x": np.full(width, int(batch["id"][0]))}, {"x": np.zeros(0, np.int64)}])
 
+
+def test_batches_of_any_sizes_dropped_in_any_order_stay_whole(ds):
     rng, held = np.random.default_rng(0), {}
     for i, batch in enumerate(DataLoader(ds.batch(1).map(widen), None, num_workers=2)):
         held[i] = batch["x"]
@@ -123,19 +129,21 @@ def test_a_wrapper_may_hold_batches_in_the_worker(ds):
     assert [batch["id"].item() for batch in loader if is_right(batch)] == list(range(300))
 
 
-def test_batches_arrive_when_no_slot_can_be_made(ds):
-    def forbid(_):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+def forbid(_):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
+
+def test_batches_arrive_when_no_slot_can_be_made(ds):
     loader = DataLoader(ds.batch(50, pad_to=WIDTH), None, num_workers=1, worker_init_fn=forbid, timeout=60)
     assert [is_right(batch) for batch in loader] == [True] * 6
 
 
+def pair(batch):
+    return batch["x"], [batch["id"], b"\xff" * 70_000]
+
+
 @pytest.mark.parametrize("way", ["map", "collate_fn", "Loader"])
 def test_items_that_are_not_dicts_go_the_same_way(ds, way):
-    def pair(batch):
-        return batch["x"], [batch["id"], b"\xff" * 70_000]
-
     batched = ds.batch(50, pad_to=WIDTH)
     loader = {
         "map": DataLoader(batched.map(pair), None, num_workers=2),
