@@ -62,7 +62,7 @@ def compile_callback(fn: Any, signature: Any) -> Any:
     try:
         from numba.core.ccallback import CFunc
 
-        compiled = CFunc(fn, (signature, numba.void), {}, OPTIONS)
+        compiled: Any = CFunc(fn, (signature, numba.void), {}, OPTIONS)
         compiled._cache = _cache(fn)
         compiled.compile()
         return compiled

@@ -22,7 +22,7 @@ class _Bar(tqdm):
         super().__init__(**options)
         self._updated = time.monotonic()
 
-    def update(self, n: float | None = 1) -> bool | None:
+    def update(self, n: float = 1) -> bool | None:
         if _set_up_until > self._updated:
             self.unpause()
         self._updated = time.monotonic()
