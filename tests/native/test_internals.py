@@ -14,7 +14,7 @@ from made_up import encoded
 from PIL import Image
 from support import ROOT
 
-from torchrec_io._compat.children import children
+from torchrec_io._compat.processes import children
 from torchrec_io._native.libjpeg import lost_pixels
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8))

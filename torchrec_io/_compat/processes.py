@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from multiprocessing import context, reduction
+from multiprocessing import active_children, context, process, reduction
 from typing import Any
 
 
 def is_spawning() -> bool:
     """Whether what is being pickled is for a process that is being started."""
     return context.get_spawning_popen() is not None
+
+
+def children() -> list[process.BaseProcess]:
+    """`active_children` without its reaping of those that have ended, which is their DataLoader's business."""
+    known = getattr(process, "_children", None)
+    return active_children() if known is None else list(known)
 
 
 def send_as(kind: type, reduce: Callable[[Any], Any]) -> None:

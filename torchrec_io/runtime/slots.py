@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._compat.children import children
+from .._compat.processes import children
 from .._native.mapping import map_file, memory_file, populate
 from .._native.memory import address_of
 from .._support.machine import PORTABLE
