@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import subprocess
 from pathlib import Path
@@ -8,6 +9,8 @@ import pytest
 from benchmarks import environments
 
 os.environ.update(environments.OFFLINE)
+# From Python 3.14 on, workers start from the fork server. Each would take seconds to import these.
+multiprocessing.set_forkserver_preload(["__main__", "numba", "pytest", "torch"])
 hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, database=None, print_blob=False)
 hypothesis.settings.load_profile("quick")
 
@@ -22,6 +25,15 @@ def cache(tmp_path, monkeypatch):
     """An empty cache for one test."""
     monkeypatch.setenv("TORCHREC_IO_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def forking():
+    """Workers are forked, on any Python: for tests that give them what cannot be pickled."""
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
 
 
 @pytest.fixture(scope="session")
