@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import BinaryIO, Self, TypeVar
 
 import numpy as np
 
@@ -23,13 +23,36 @@ T = TypeVar("T")
 
 
 class FileSource(Origin):
-    """A format supplies `index_key`, `compression`, `scan`, `features` and `decode`."""
+    """Gives a format sharding, shuffling, resume, compression, URLs and previews, if it can find its records.
+
+    A format supplies `index_key`, `compression`, `scan`, `features` and `decode`.
+
+    >>> from torchrec_io.formats import Column, FileScan, FileSource, find_files
+    >>> class Words(FileSource):
+    ...     index_key, features = ("words", 1), {"word": rio.Feature("int64")}
+    ...     def compression(self, file):
+    ...         return None
+    ...     def scan(self, file, stream, most):
+    ...         data = stream.read()
+    ...         return FileScan(np.arange(0, len(data) + 1, 8), data.hex())
+    ...     def decode(self, ids, names):
+    ...         return {"word": Column(self.index.gather(ids).join()[0].view(np.int64))}
+    >>> np.array([7, 8, 9]).tofile("words")
+    >>> next(iter(rio.Dataset(Words(find_files("words"))).batch(3)))
+    {'word': tensor([7, 8, 9])}
+    """
 
     has_checksums = False
     """Whether `decode` notices any damage. If not, a copy in the cache is checked before it is first used."""
 
     skip_damaged = 0
     """How many records `scan` may leave out. Its summary then lists `[message, records]` under `"damaged"`."""
+
+    seeks = False
+    """Whether `scan` jumps about in its stream. The files are then never compressed."""
+
+    width = 1
+    """How many parts, which may lie apart, make a record."""
 
     def __init__(self, files: Sequence[DataFile]) -> None:
         super().__init__()
@@ -39,13 +62,27 @@ class FileSource(Origin):
 
     @property
     @abstractmethod
-    def index_key(self) -> Any:
+    def index_key(self) -> object:
         """The format, its version and every option that `scan` depends on."""
 
     @property
-    def saved_keys(self) -> Sequence[Any]:
+    def saved_keys(self) -> Sequence[object]:
         """The `index_key`s whose saved indexes will do, best first."""
         return [self.index_key]
+
+    @property
+    def parts(self) -> Sequence[int]:
+        """The parts of a record that `decode` reads."""
+        return range(self.width)
+
+    @property
+    def used_bytes(self) -> int:
+        """The stored bytes that a scan has to cover."""
+        return sum(file.size for file in self.files)
+
+    def accepts_saved(self, file: DataFile, saved: str) -> bool:
+        """False if the format can tell at once that the digest of a saved scan is that of another file."""
+        return True
 
     def known_scan(self, file: DataFile) -> FileScan | None:
         """What `scan` would give for an uncompressed file, if the format can tell without reading it through."""
@@ -120,7 +157,7 @@ class FileSource(Origin):
     @lazy
     def layout(self) -> Layout:
         _ = self.damaged
-        return Layout(self.index.counts, self.index.sizes, self.index.is_staged)
+        return Layout(self.index.counts, self.index.sizes, bool(self.index.reader.staged.any()))
 
     @property
     def fingerprint(self) -> str:

@@ -1,12 +1,13 @@
 """Reading many byte ranges of many files into one buffer, in one call and with no file left open.
 
 Large ranges are read with `pread`. Small ones, for which a system call each would be most of the work, come from a
-memory map, under `guard` in case the file shrinks.
+memory map, under `guard` in case the file shrinks. Those of files that have no local copy are requested one by one.
 """
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 from collections import Counter
@@ -32,7 +33,6 @@ from .._native.memory import (
     load32,
     load64,
     prefetch,
-    with_slack,
 )
 from .._support.machine import usable_memory
 from ..columns.blobs import Blobs
@@ -56,7 +56,7 @@ _STATX = 256  # The bytes at the start of a kernel's work space that `statx` fil
 _TRIES = 16  # Another process may remove a copy from the cache before it is read.
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # A file may have been replaced by a pipe.
 
-# The columns of a FileSet's table. A file is not ready while its path's address is 0.
+# The columns of a Reader's table. A file is not ready while its path's address is 0.
 _PATH, _SIZE, _MODIFIED, _MAP, _COLUMNS = range(5)
 
 _open = c_function("open", 2, types.int32)
@@ -80,10 +80,12 @@ class Checksums(NamedTuple):
 NO_CHECKSUMS = Checksums(0, 0, np.empty(0, np.int64))
 
 
-class FileSet:
+class Reader:
     """Files, with the compression and plain size of each. Thread-safe.
 
-    `crcs` and `verify` are for the plain copies of compressed and remote files, as `staging.stage` takes them.
+    Args:
+        crcs, verify: for the plain copies of compressed and remote files, as `staging.stage` takes them.
+        held: for a preview, the start of each file's plain bytes, or None to request them. No copy is then made.
     """
 
     def __init__(
@@ -92,11 +94,12 @@ class FileSet:
         compressions: Sequence[str | None],
         sizes: Sequence[int],
         mean_range: float,
-        crcs: Sequence[int | None] | None = None,
-        verify: bool = True,
+        crcs: Sequence[int | None],
+        verify: bool,
+        held: Sequence[bytes | None] = (),
     ) -> None:
-        self._files, self._sizes = files, sizes
-        self._copies = Copies(files, compressions, sizes, crcs or [None] * len(files), verify)
+        self._files, self._sizes, self._held = files, sizes, held
+        self._copies = Copies(files, compressions, sizes, crcs, verify)
         self.staged = self._copies.staged
         self._read_ahead = ReadAhead(len(files), self._local_path)
         self._table = np.zeros((len(files), _COLUMNS), np.int64)
@@ -115,6 +118,8 @@ class FileSet:
 
         The ranges lie end to end in a buffer that ends in `SLACK`.
         """
+        if self._held:
+            return self.request(files, starts, sizes)
         bounds, maps = np.empty(len(files) + 1, np.int64), self._maps  # The name keeps the maps alive while we read.
         table = self._table.reshape(-1)
         if not _lay_out(table, files, sizes, bounds) and self._copies_fit:
@@ -143,8 +148,23 @@ class FileSet:
             self._prepare_all(chosen)
         return Blobs(buffer, bounds[:-1], bounds[1:])
 
+    def request(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
+        """`gather`, but it asks for just these ranges and copies no file. Each file must be uncompressed or held."""
+        bounds = offsets_of(sizes)
+        buffer = np.zeros(bounds[-1] + SLACK, np.uint8)
+        for file in np.unique(files).tolist():
+            held = self._held[file] if self._held else None
+            with self._files[file].open() if held is None else io.BytesIO(held) as stream:
+                for i in np.flatnonzero(files == file).tolist():
+                    stream.seek(int(starts[i]))
+                    if stream.readinto(buffer[bounds[i] : bounds[i + 1]].data) < sizes[i]:  # type: ignore[attr-defined]
+                        raise self._files[file].changed(stream.seek(0, io.SEEK_END))
+        return Blobs(buffer, bounds[:-1], bounds[1:])
+
     def prefetch(self, ids: np.ndarray, ranges: Callable[[np.ndarray], Ranges]) -> None:
         """Start to bring in these records, whose files, starts and sizes `ranges` tells. It does not wait."""
+        if self._held:
+            return
         if self._copies.size and not (self._copies_fit and self._table[:, _PATH].all()):
             self._copies.expect(ranges(ids)[0])
         self._read_ahead.expect(ids, ranges)
@@ -157,10 +177,10 @@ class FileSet:
 
     def restage(self, file: int) -> bool:
         """Replace a file's plain copy, in case the copy is what is damaged. Says whether it has one."""
-        if self.staged[file]:
+        if has_copy := bool(self.staged[file] and not self._held):
             self._copies.distrust(file)
             self._prepare(file)
-        return bool(self.staged[file])
+        return has_copy
 
     def _local_path(self, file: int) -> str:
         return str(staged_path(self._files[file])) if self.staged[file] else self._files[file].path
@@ -212,29 +232,6 @@ class FileSet:
         with open(self._local_path(file), "rb") as opened:
             found = len(os.pread(opened.fileno(), size, start))
         return CorruptRecordError(f"reading {size} bytes failed or gave {found}", Place(described.path, offset=start))
-
-
-class HeldBytes:
-    """Stands in for a `FileSet` with bytes that are in memory already."""
-
-    def __init__(self, contents: Sequence[bytes]) -> None:
-        self._buffer, self._firsts = with_slack(*contents), offsets_of([len(content) for content in contents])
-
-    def gather(
-        self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray, checksums: Checksums = NO_CHECKSUMS
-    ) -> Blobs:
-        starts = starts + self._firsts[files]
-        joined, bounds = Blobs(self._buffer, starts, starts + sizes).join()
-        return Blobs(with_slack(joined.data), bounds[:-1], bounds[1:])
-
-    def restage(self, file: int) -> bool:
-        return False
-
-    def prefetch(self, ids: np.ndarray, ranges: Callable[[np.ndarray], Ranges]) -> None:
-        """The bytes are here."""
-
-    def end_lap(self, last: bool) -> None:
-        """Nothing is under way."""
 
 
 @gil_kernel

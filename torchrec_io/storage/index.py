@@ -7,13 +7,14 @@ import hashlib
 import io
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
 from .._native.jit import I64, I64Out, kernel
+from .._native.memory import address_of, bytes_at, load64
 from .._native.search import find_cell
 from .._support.machine import usable_cores
 from .._support.progress import progress_bar
@@ -24,41 +25,60 @@ from . import cache, saved
 from .arrays import Arrays
 from .compression import inflated
 from .datafile import DataFile
-from .gather import NO_CHECKSUMS, Checksums, FileSet, HeldBytes
+from .gather import NO_CHECKSUMS, Checksums, Reader
 from .parallel import REQUESTS, in_threads
-from .staging import Tee, needs_staging, open_for_scan, open_with_start, staged_path
+from .readahead import Ranges
+from .staging import Tee, open_for_scan, open_with_start, staged_path
+from .tables import Tables
 
 _OWN_ENTRY = 1 << 20  # A smaller local file is scanned again sooner than its own cache entry is written.
 _HELD_OFFSETS = 1 << 25
 _QUICK_BYTES = 32 << 20
 _QUICK_FILES = 256
+_FOUND, _OUTSIDE, _NOT_LOADED = range(3)
 
 
 class FileScan(NamedTuple):
-    """What one pass over a file found.
+    """Where every record of a file lies, as one pass over it found.
 
     Attributes:
         offsets: where each record starts in the plain bytes, and then where the last one ends.
         digest: a hash of the content, the same for any copy of the file.
         summary: anything else that the format wants to keep, as JSON values.
+        runs: if there are gaps between records, how many are in each run without one. `offsets` then has those of
+            each run in turn, and a column for each part if a record is in several.
+
+    >>> found = rio.formats.FileScan(np.array([0, 8, 20]), digest="5f3a")
+    >>> np.diff(found.offsets).tolist()  # The size of each record.
+    [8, 12]
     """
 
     offsets: np.ndarray
     digest: str
-    summary: Any = None
+    summary: object = None
+    runs: Sequence[int] | None = None
 
 
 class Format(Protocol):
     """The part of `FileSource` that builds an index."""
 
+    has_checksums: bool
+    seeks: bool
+    width: int
+
     @property
-    def has_checksums(self) -> bool: ...
+    def parts(self) -> Sequence[int]: ...
+
+    @property
+    def used_bytes(self) -> int: ...
 
     @property
     def index_key(self) -> Any: ...
 
     @property
     def saved_keys(self) -> Sequence[Any]: ...
+
+    def accepts_saved(self, file: DataFile, saved: str) -> bool: ...
 
     def known_scan(self, file: DataFile) -> FileScan | None: ...
 
@@ -68,45 +88,71 @@ class Format(Protocol):
 
 
 class Index:
-    """`notes` has an entry for each file, and `offsets` has each file's offsets in turn."""
+    """Finds records by number. Those that lie end to end are a run, and most files are one run.
+
+    Args:
+        notes: one for each file.
+        offsets: those of each file in turn, or a function that gives those of one when it is first reached.
+        held: as `Reader` takes it.
+    """
 
     def __init__(
-        self, files: Sequence[DataFile], notes: list[Any], offsets: np.ndarray, held: Any = None, verify: bool = True
+        self,
+        files: Sequence[DataFile],
+        form: Format,
+        notes: list[Any],
+        offsets: np.ndarray | Callable[[int], np.ndarray],
+        held: Sequence[bytes | None] = (),
     ) -> None:
         self.files, self._notes, self._offsets = files, notes, offsets
+        self._width, self._parts = form.width, form.parts
         self.compressions: list[str | None] = [note["compression"] for note in notes]
         self.counts = np.array([note["count"] for note in notes], np.int64)
         self.sizes = np.array([note["size"] for note in notes], np.int64)
         self.firsts = offsets_of(self.counts)
         self.fingerprint = hashlib.sha256(" ".join(note["digest"] for note in notes).encode()).hexdigest()[:16]
-        self.is_staged = any(map(needs_staging, files, self.compressions))
-        mean_size = self.sizes.sum() / max(len(self), 1)
-        crcs = [note.get("crc") for note in notes]
-        self.reader: FileSet | HeldBytes = held or FileSet(
-            files, self.compressions, self.sizes.tolist(), mean_size, crcs, verify
-        )
+
+        runs = list(map(saved.runs_of, notes))
+        self._run_files = np.arange(len(files)).repeat(list(map(len, runs)))
+        self._run_firsts = offsets_of(list(itertools.chain(*runs)))
+        self._tables = Tables(len(self._run_files))
+        if not callable(offsets):
+            edges = (self._run_firsts + np.arange(len(self._run_firsts))) * self._width
+            self._tables.places[:] = np.column_stack([address_of(offsets) + 8 * edges[:-1], np.diff(edges)])
+
+        mean_range = (form.used_bytes if form.seeks else self.sizes.sum()) / max(len(self) * self._width, 1)
+        crcs, verify = [note.get("crc") for note in notes], not form.has_checksums
+        self.reader = Reader(files, self.compressions, self.sizes.tolist(), mean_range, crcs, verify, held)
 
     @classmethod
     def of(cls, files: Sequence[DataFile], form: Format, use_saved: bool = True) -> Index:
         """Built in parallel, once for all processes that share the cache, and again when a file changes."""
         notes, arrays = _Build(files, form, use_saved).run()
-        return cls(files, notes, arrays["offsets"], verify=not form.has_checksums)
+        return cls(files, form, notes, arrays["offsets"])
 
     @classmethod
     def of_start(cls, files: Sequence[DataFile], form: Format, count: int) -> Index:
-        """The index of at least the first `count` records, which are held in memory. It caches nothing."""
-        notes, offsets, starts = [], [], []
+        """The index of at least the first `count` records. It caches nothing, and holds what it reads through."""
+        notes, offsets, held = [], [], []
         for file in files:
             with open_with_start(file, whole=False) as (file, stored):
                 compression, start = form.compression(file), io.BytesIO()
                 tee = Tee(inflated(stored, file.path, compression), start.write)
-                found = form.scan(file, io.BufferedReader(tee), count)
+                found = form.scan(file, stored if form.seeks else io.BufferedReader(tee), count)
             notes.append(_note(found, compression, start.tell(), None))
-            offsets.append(found.offsets)
-            starts.append(start.getvalue())
+            offsets.append(found.offsets.reshape(-1))
+            held.append(None if form.seeks else start.getvalue())
             if (count := count - notes[-1]["count"]) <= 0:
                 break
-        return cls(files[: len(notes)], notes, np.concatenate(offsets), HeldBytes(starts))
+        return cls(files[: len(notes)], form, notes, np.concatenate(offsets, dtype=np.int64), held)
+
+    @classmethod
+    def of_counts(
+        cls, files: Sequence[DataFile], form: Format, counts: Sequence[int], load: Callable[[int], np.ndarray]
+    ) -> Index:
+        """For uncompressed files of known counts, none of which is opened until it is reached."""
+        note = {"compression": None, "digest": "", "summary": None}
+        return cls(files, form, [{**note, "count": n, "size": file.size} for file, n in zip(files, counts)], load)
 
     def each_summary(self) -> Iterator[Any]:
         """They are kept as text: as objects, those of many files would keep the garbage collector busy."""
@@ -115,40 +161,49 @@ class Index:
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
-    def ranges(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The file, start and size of each record."""
-        files, starts, sizes = np.empty((3, len(ids)), np.int64)
-        if not _look_up(self.firsts, self._offsets, np.ascontiguousarray(ids, np.int64), files, starts, sizes):
+    def ranges(self, ids: np.ndarray, parts: Sequence[int] | None = None) -> Ranges:
+        """The file, start and size of each record, for each of `parts` in turn: by default, those that are read."""
+        ids, wanted = np.ascontiguousarray(ids, np.int64), np.array(parts or self._parts, np.int64)
+        files, starts, sizes = np.empty((3, len(wanted) * len(ids)), np.int64)
+        runs = self._run_firsts, self._run_files, self._tables.places.reshape(-1), self._width
+        while (status := _look_up(*runs, ids, wanted, files, starts, sizes)) == _NOT_LOADED:
+            assert callable(self._offsets)
+            self._tables.of(files[: len(ids)], self._offsets)
+        if status == _OUTSIDE:
             raise IndexError(f"a record number is outside the {len(self)} records")
         return files, starts, sizes
 
     def gather(self, ids: np.ndarray, checksums: Checksums = NO_CHECKSUMS) -> Blobs:
-        """The bytes of each record, as `FileSet.gather` gives them."""
+        """The bytes of each record, as `Reader.gather` gives them."""
         return self.reader.gather(*self.ranges(ids), checksums)
 
     def prefetch(self, ids: np.ndarray) -> None:
-        self.reader.prefetch(ids, self.ranges)
+        self.reader.prefetch(ids, self._rough_ranges if callable(self._offsets) else self.ranges)
+
+    def _rough_ranges(self, ids: np.ndarray) -> Ranges:
+        """As if each file's records were equally long, which needs no offsets."""
+        files = owner(self.firsts, ids)
+        means = (self.sizes / self.counts.clip(1))[files]
+        return files, ((ids - self.firsts[files]) * means).astype(np.int64), means.astype(np.int64)
 
     def end_lap(self, last: bool) -> None:
         self.reader.end_lap(last)
 
-    def place(self, record: int) -> Place:
-        file = int(owner(self.firsts, record))
-        return Place(self.files[file].path, int(record - self.firsts[file]), int(self._offsets[record + file]))
+    def place(self, record: int, part: int = 0) -> Place:
+        (file,), (start,), _ = self.ranges(np.array([record]), [part])
+        return Place(self.files[file].path, int(record - self.firsts[file]), int(start))
 
     def save(self, key: Any) -> list[str]:
         """Write it beside the files, and return the paths written."""
-        edges = (self.firsts + np.arange(len(self.firsts))).tolist()
-        offsets = [self._offsets[first:stop] for first, stop in itertools.pairwise(edges)]
-        return saved.save(key, self.files, self._notes, offsets)
+        assert not callable(self._offsets)
+        edges = (self.firsts + self._run_files.searchsorted(np.arange(len(self.firsts)))) * self._width
+        return saved.save(key, self.files, self._notes, np.split(self._offsets, edges[1:-1]), self._width)
 
 
 def is_quick_to_open(files: Sequence[DataFile], form: Format) -> bool:
     """Whether the index, and then any record, can be had without scanning much or fetching anything."""
-    if not is_at_hand(files):
-        return False
-    small = len(files) <= _QUICK_FILES and sum(file.size for file in files) <= _QUICK_BYTES
-    return small or _entry(files, form).exists()
+    small = len(files) <= _QUICK_FILES and form.used_bytes <= _QUICK_BYTES
+    return is_at_hand(files) and (small or _entry(files, form).exists())
 
 
 def is_at_hand(files: Sequence[DataFile]) -> bool:
@@ -161,7 +216,9 @@ def _entry(files: Sequence[DataFile], form: Format, *more: Any) -> Path:
 
 
 def _note(found: FileScan, compression: str | None, size: int, crc: int | None) -> dict[str, Any]:
-    note = {"count": len(found.offsets) - 1, "size": size, "compression": compression, "crc": crc}
+    note: dict[str, Any] = {"count": len(found.offsets) - 1, "size": size, "compression": compression, "crc": crc}
+    if found.runs is not None:
+        note.update(count=sum(found.runs), runs=found.runs)
     return {**note, "digest": found.digest, "summary": json.dumps(found.summary)}
 
 
@@ -175,7 +232,8 @@ class _Build:
 
     def run(self) -> Arrays:
         path = _entry(self._files, self._form)
-        self._saved = saved.Saved(self._form.saved_keys if self._use_saved and not path.exists() else (), self._files)
+        keys = self._form.saved_keys if self._use_saved and not path.exists() else ()
+        self._saved = saved.Saved(keys, self._files, self._form.width)
         if self._saved.sources:  # Another saved index gives another entry.
             path = _entry(self._files, self._form, self._saved.sources)
         with progress_bar("Indexing", sum(file.size for file in self._files), "B") as self._progress:
@@ -186,9 +244,13 @@ class _Build:
 
     def _claim(self, file: DataFile) -> None:
         with contextlib.suppress(BlockingIOError):
-            found = self._saved.get(file) or self._cached(file, wait=False)
+            found = self._from_saved(file) or self._cached(file, wait=False)
             if self._held < _HELD_OFFSETS:
                 self._claimed[file], self._held = found, self._held + found.note["count"]
+
+    def _from_saved(self, file: DataFile) -> Arrays | None:
+        found = self._saved.get(file)
+        return found if found and self._form.accepts_saved(file, found.note["digest"]) else None
 
     def _cached(self, file: DataFile, wait: bool) -> Arrays:
         return cache.arrays(cache.entry("file", self._form.index_key, file), lambda: self._scanned(file), wait)
@@ -197,18 +259,18 @@ class _Build:
         if found := self._form.known_scan(file):
             note = _note(found, None, file.size, None)
         else:
-            with open_for_scan(file, self._form.compression) as scanning:
+            with open_for_scan(file, self._form.compression, self._form.seeks) as scanning:
                 found = self._form.scan(file, scanning.stream, None)
             note = _note(found, scanning.compression, scanning.size, scanning.crc)
         self._progress.update(file.size)
-        return Arrays(note, {"offsets": found.offsets})
+        return Arrays(note, {"offsets": found.offsets.reshape(-1)})
 
     def _joined(self) -> tuple[Any, Any]:
         notes: list[Any] = []  # They are written after the offsets, so the list can fill while those stream past.
 
         def pieces() -> Iterator[np.ndarray]:
             for file in self._files:
-                found = self._claimed.get(file) or self._saved.get(file)
+                found = self._claimed.get(file) or self._from_saved(file)
                 note, arrays = found or (self._cached(file, True) if _has_own_entry(file) else self._scanned(file))
                 notes.append(note)
                 yield arrays["offsets"]
@@ -221,12 +283,29 @@ def _has_own_entry(file: DataFile) -> bool:
 
 
 @kernel
-def _look_up(firsts: I64, offsets: I64, ids: I64, files: I64Out, starts: I64Out, sizes: I64Out) -> bool:
+def _look_up(
+    firsts: I64,
+    owners: I64,
+    places: I64,
+    width: int,
+    ids: I64,
+    parts: I64,
+    files: I64Out,
+    starts: I64Out,
+    sizes: I64Out,
+) -> int:
+    """`firsts`, `owners` and `places` describe the runs. If one is not loaded, `files` is left with each id's run."""
+    status = _FOUND
     for i in range(len(ids)):
         if not 0 <= ids[i] < firsts[-1]:
-            return False
+            return _OUTSIDE
         files[i] = find_cell(firsts, ids[i])
-    for i in range(len(ids)):  # A loop of its own lets the cache misses overlap.
-        starts[i] = offsets[ids[i] + files[i]]
-        sizes[i] = offsets[ids[i] + files[i] + 1] - starts[i]
-    return True
+        if not places[2 * files[i]]:
+            status = _NOT_LOADED
+    for i in range(len(ids) if status == _FOUND else 0):  # A loop of its own lets the cache misses overlap.
+        run = files[i]
+        offsets = bytes_at(places[2 * run] + 8 * width * (ids[i] - firsts[run]), 16 * width)
+        for k in range(len(parts)):
+            to, start = k * len(ids) + i, load64(offsets, 8 * parts[k])
+            files[to], starts[to], sizes[to] = owners[run], start, load64(offsets, 8 * (width + parts[k])) - start
+    return status

@@ -38,15 +38,20 @@ def shard_names(stem: str, count: int, suffix: str = "") -> list[str]:
 def find_files(
     files: Files,
     not_data: Sequence[str] = NOT_DATA,
-    storage_options: Any = None,
+    storage_options: Mapping[str, object] | None = None,
     is_data: Callable[[DataFile], bool] | None = None,
     whole: bool = True,
 ) -> list[DataFile]:
-    """Expand paths, URLs, globs, directories and `name@N`. Globs and directories are sorted; a list keeps its order.
+    """The data files that paths, URLs, globs, directories and `name@N` stand for, in the same order on every machine.
+
+    Globs and directories are sorted, and a list keeps its order. Finding nothing raises `FileNotFoundError`.
 
     Args:
         not_data: the names that a glob or a directory passes over, unless `is_data` claims the file.
         whole: raise if a glob or a directory lacks a shard or has it twice, or if a shard has been emptied.
+
+    >>> [file.name for file in rio.formats.find_files("*.tfrecord")]
+    ['train.tfrecord']
     """
     if isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable) or hasattr(files, "read"):
         entries: list[Any] = [files]

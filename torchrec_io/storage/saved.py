@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,15 +25,18 @@ _MOST_INFLATION = 1032  # That of DEFLATE itself.
 
 
 class Saved:
-    """The saved indexes, under the first of `keys` that a folder has. `sources` are the files that hold them."""
+    """The saved indexes, under the first of `keys` that a folder has. `sources` are the files that hold them.
 
-    def __init__(self, keys: Sequence[Any], files: Sequence[DataFile]) -> None:
+    `width` is the number of parts of a record.
+    """
+
+    def __init__(self, keys: Sequence[Any], files: Sequence[DataFile], width: int) -> None:
         firsts = [group[0] for group in _by_folder(files).values()] if keys else []
         threads = REQUESTS * any(file.is_remote for file in firsts)
         found = in_threads(functools.partial(_find, keys), firsts, threads)
         self._sources = {file.folder: source for file, source in zip(firsts, found) if source}
         self.sources = list(self._sources.values())
-        self._load, self._lock = functools.cache(_load), threading.Lock()
+        self._load, self._lock = functools.cache(functools.partial(_load, width=width)), threading.Lock()
 
     def get(self, file: DataFile) -> Arrays | None:
         """The file's note and offsets, if they are saved and it is the file that they were made from.
@@ -55,7 +59,14 @@ class Saved:
         return found
 
 
-def save(key: Any, files: Sequence[DataFile], notes: Sequence[Any], offsets: Sequence[np.ndarray]) -> list[str]:
+def runs_of(note: Any) -> list[int]:
+    """The records in each of a file's runs."""
+    return note.get("runs", [note["count"]])
+
+
+def save(
+    key: Any, files: Sequence[DataFile], notes: Sequence[Any], offsets: Sequence[np.ndarray], width: int
+) -> list[str]:
     """Add the files to their folders' saved indexes, and return the paths of those."""
     indexed, written = dict(zip(files, zip(notes, offsets))), []
 
@@ -66,7 +77,7 @@ def save(key: Any, files: Sequence[DataFile], notes: Sequence[Any], offsets: Seq
 
     for group in _by_folder(files).values():
         source = _find([key], group[0])
-        kept = _load(source) if source else {}
+        kept = _load(source, width) if source else {}
         kept.update(zip((file.name for file in group), in_threads(described, group, REQUESTS)))
         note = {name: found.note for name, found in kept.items()}
         arrays = {"offsets": [found.arrays["offsets"] for found in kept.values()]}
@@ -97,7 +108,7 @@ def _crc(file: DataFile, note: Any) -> int:
         return checksum(stream, note["size"])
 
 
-def _load(source: DataFile) -> dict[str, Arrays]:
+def _load(source: DataFile, width: int) -> dict[str, Arrays]:
     """What the file holds, by the data files' names. Nothing, if it is damaged: the data is then scanned."""
     if source.is_remote and source.size >= cache.limit():
         return {}
@@ -114,8 +125,12 @@ def _load(source: DataFile) -> dict[str, Arrays]:
     for name, note in content.note.items():
         if not _is_note(note):
             return {}
-        own, rest = rest[: note["count"] + 1], rest[note["count"] + 1 :]
-        if len(own) != note["count"] + 1 or own[0] < 0 or own[-1] > note["size"] or (own[1:] < own[:-1]).any():
+        edges = list(itertools.accumulate((count + 1 for count in runs_of(note)), initial=0))
+        if (size := edges[-1] * width) > len(rest):
+            return {}
+        own, rest = rest[:size], rest[size:]
+        runs = (own.reshape(-1, width)[first:stop] for first, stop in itertools.pairwise(edges))
+        if any(run[0].min() < 0 or run[-1].max() > note["size"] or (run[1:] < run[:-1]).any() for run in runs):
             return {}
         found[name] = Arrays(note, {"offsets": own})
     return {} if len(rest) else found
@@ -126,5 +141,7 @@ def _is_note(note: Any) -> bool:
         return False
     if note.get("compression", "") not in (None, *WINDOW_BITS) or not note["digest"].isascii():
         return False
+    if type(runs := runs_of(note)) is not list or any(type(count) is not int or count < 0 for count in runs):
+        return False
     least, most = (0, note["stored"] * _MOST_INFLATION) if note["compression"] else (note["stored"],) * 2
-    return note["count"] >= 0 and least <= note["size"] <= most
+    return sum(runs) == note["count"] and least <= note["size"] <= most

@@ -60,6 +60,24 @@ def stage(
     return path
 
 
+def open_local(file: DataFile, verify: bool) -> BinaryIO:
+    """An uncompressed file on a local disk: itself, or its copy, which can be read even once the cache removes it."""
+    while file.is_remote:
+        path = stage(file, None, file.size, None, verify)
+        with contextlib.suppress(FileNotFoundError):
+            return io.BufferedReader(_WithoutTrailer(path, file.size))
+    return file.open()
+
+
+class _WithoutTrailer(io.FileIO):
+    def __init__(self, path: Path, size: int) -> None:
+        super().__init__(path)
+        self._size = size
+
+    def readinto(self, buffer: Any) -> int:
+        return super().readinto(memoryview(buffer)[: max(self._size - self.tell(), 0)])
+
+
 def is_sound(path: Path, size: int, crc: int | None, verify: bool) -> bool:
     """Whether the copy is there and whole. If so, it is marked as used."""
     with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as copy:
@@ -137,8 +155,16 @@ def open_with_start(file: DataFile, whole: bool) -> Iterator[tuple[DataFile, Bin
 
 
 @contextlib.contextmanager
-def open_for_scan(file: DataFile, detect: Callable[[DataFile], str | None]) -> Iterator[Scanning]:
-    """Reading the stream to its end also makes the copy that reading records will need, if there is room."""
+def open_for_scan(file: DataFile, detect: Callable[[DataFile], str | None], seeks: bool) -> Iterator[Scanning]:
+    """Reading the stream to its end also makes the copy that reading records will need, if there is room.
+
+    For a scan that `seeks`, the copy is made first.
+    """
+    if seeks:
+        with open_local(file, verify=True) as stream:
+            yield Scanning(stream, None, file.size)
+        file.check_unchanged()
+        return
     with open_with_start(file, whole=True) as (file, stored):
         compression = detect(file)
         if not needs_staging(file, compression):

@@ -127,7 +127,7 @@ def fuzz(folder, seed, inputs=None, seconds=None, watch=lambda: None):
         path.write_bytes(damaged(rng, *rng.choice(sound)))
         watch()
         try:
-            source = MindRecordSource(find_shards(path), Request({}, True), partial=True)
+            source = MindRecordSource(find_shards(path), Request({}, True)).remade(sampled=1 << 62)
             names = [name for name in source.features if rng.random() < 0.8] or None
             assert len(to_records(source.read(np.arange(len(source))[::-1], names))) == len(source)
             counts["read"] += 1

@@ -1,17 +1,21 @@
 import errno
 import itertools
 import os
+import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from fuzz_mindrecord import fuzz
 from mindrecord_support import plain, read, rows, small_writer, write
 
-from torchrec_io import CorruptRecordError, MindRecordDataset
+from benchmarks.remote.server import Server
+from torchrec_io import CorruptRecordError, MindRecordDataset, RecordError
 from torchrec_io.mindrecord import FileReader, FileWriter
 
 
@@ -157,6 +161,53 @@ def test_damage_is_placed(offset, patch, cause, tmp_path):
         file.write(patch)
     with pytest.raises(CorruptRecordError, match=cause):
         list(MindRecordDataset(path))
+
+
+def spoil(path, old, new):
+    data = Path(path).read_bytes()
+    assert data.count(old) == 1
+    Path(path).write_bytes(data.replace(old, new))
+
+
+def test_rows_that_do_not_decode_are_left_out(tmp_path, cache):
+    data = rows(3000)
+    data[1700]["data"] = b"marked"
+    paths = write(tmp_path / "data" / "x", data, 2)
+    whole = MindRecordDataset(paths[0]).source.fingerprint
+    spoil(paths[0], b"\xa5row 0", b"\xc0row 0")
+    spoil(paths[0], b"row 1000", b"\xffow 1000")
+    spoil(paths[0], b"row 1001", b"\xffow 1001")
+    spoil(paths[1], b"\0\6marked", b"\x7f\6marked")
+    spoil(paths[1], b"row 2999", b"\xffow 2999")
+    intact = [row for row in data if row["n"] not in (0, 1000, 1001, 1700, 2999)]
+    ds = MindRecordDataset(paths[0], skip_damaged=5)
+    with pytest.warns(UserWarning, match="left out 5 damaged"):
+        assert len(ds) == 2995
+    assert plain(ds) == plain(intact) and ds.source.fingerprint != whole
+    places = [re.search(r"x\d, record \d+", message)[0] for message in ds.damaged]
+    assert places == ["x0, record 0", "x0, record 1000", "x0, record 1001", "x1, record 200", "x1, record 1499"]
+    with pytest.raises(RecordError, match=r"x1, record 1499.*skip_damaged=4"):
+        len(MindRecordDataset(paths[0], skip_damaged=4))
+
+    ds.save_index()
+    shutil.rmtree(cache)
+    with Server(tmp_path / "data") as server, pytest.warns(UserWarning, match="left out"):
+        remote = MindRecordDataset(f"{server.url}/x0", skip_damaged=5)
+        assert plain(remote.head(2)) == plain(intact[:2])
+        assert remote.source.fingerprint == ds.source.fingerprint and not list(cache.glob("plain-*"))
+        assert plain(remote) == plain(intact)
+
+
+def test_a_damaged_length_costs_its_group(tmp_path):
+    (path,) = write(tmp_path / "x", rows(3000))
+    lost = MindRecordDataset(path).source.shards[0].header.groups[0].rows
+    with open(path, "r+b") as file:
+        file.seek(16384 + 7)
+        file.write(b"\x40")
+    with pytest.warns(UserWarning, match=f"left out {lost} .*records 0 to {lost - 1} left out"):
+        assert plain(MindRecordDataset(path, skip_damaged=lost)) == plain(rows(3000)[lost:])
+    with pytest.raises(CorruptRecordError, match=f"runs past.*skip_damaged={lost - 1}"):
+        len(MindRecordDataset(path, skip_damaged=lost - 1))
 
 
 def test_a_cut_file(tmp_path):

@@ -172,8 +172,15 @@ def test_fingerprint_follows_content(tmp_path):
     assert first == copy != other
 
 
+@pytest.mark.parametrize("skip_damaged", [0, 5])
+def test_the_fingerprint_and_layout_that_stored_states_hold(tmp_path, skip_damaged):
+    source = MindRecordSource.open(write(tmp_path / "a", rows(3000), 2)[0], skip_damaged=skip_damaged)
+    assert source.fingerprint == "ed716cdebdb4a267"
+    assert (source.layout.counts.tolist(), source.layout.sizes.tolist()) == ([1500, 1500], [131714, 133417])
+
+
 def test_a_preview_indexes_only_the_first_group(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(index, "_QUICK_BYTES", 0)
+    monkeypatch.setattr("torchrec_io.storage.index._QUICK_BYTES", 0)
     dataset = MindRecordDataset(write(tmp_path / "a", rows(3000), 2)[0])
     assert plain(dataset.head(5)) == plain(rows(5))
     assert len(dataset.source.preview(5)) < 1000 and plain(dataset.head(2000)) == plain(rows(2000))
@@ -222,6 +229,16 @@ def test_a_saved_index_is_never_used_for_other_rows(tmp_path, cache):
             numbers(f"{server.url}/a")
         MindRecordDataset(path).save_index()
         assert numbers(f"{server.url}/a") == numbers(path)
+
+
+def test_a_saved_index_of_other_pages_is_passed_over(tmp_path, cache):
+    (path,) = write(tmp_path / "data" / "a", [rows(1)[0] | {"text": "t" * 50}] * 2)
+    MindRecordDataset(path).save_index()
+    size = os.path.getsize(path)
+    write(path, [rows(1)[0] | {"text": "t" * 5}] * 3, overwrite=True)
+    os.truncate(path, size)
+    with Server(tmp_path / "data") as server:
+        assert numbers(f"{server.url}/a") == [0, 0, 0]
 
 
 def test_file_reader(tmp_path):

@@ -78,6 +78,49 @@ def test_a_shard_that_disagrees_raises_when_it_is_reached(tmp_path, count):
     assert seen == list(range(20))
 
 
+@pytest.mark.parametrize("skip_damaged", [0, 5])
+def test_the_fingerprint_and_layout_that_stored_states_hold(tmp_path, skip_damaged):
+    source = rio.TFDSDataset(write_counted(tmp_path, 3, 10), "train[5:25]", skip_damaged=skip_damaged).source
+    assert source.fingerprint == "00a5a63ac19f6185"
+    assert (source.layout.counts.tolist(), source.layout.sizes.tolist(), source.layout.whole) == (
+        [5, 10, 5],
+        [310] * 3,
+        True,
+    )
+
+
+def damaged_directory(folder):
+    """Of 40 records of 31 bytes: a bad payload, three without framing, a cut end and an emptied shard."""
+    shards = sorted(write_counted(folder, 4, 10).glob("*tfrecord*"))
+    first, second, third = (bytearray(shard.read_bytes()) for shard in shards[:3])
+    first[2 * 31 + 20] ^= 1
+    second[31 : 4 * 31] = bytes(3 * 31)
+    for shard, data in zip(shards, [first, second, third[: 8 * 31], b""]):
+        shard.write_bytes(data)
+    return folder, {2, 11, 12, 13, *range(28, 40)}
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+@pytest.mark.parametrize(("start", "stop"), [(0, 40), (0, 2), (2, 3), (3, 12), (5, 15), (13, 29), (27, 35), (30, 40)])
+def test_a_slice_loses_just_its_damaged_records(tmp_path, monkeypatch, start, stop):
+    monkeypatch.setattr("torchrec_io.storage.index._QUICK_BYTES", 0)
+    folder, lost = damaged_directory(tmp_path)
+    ds = rio.TFDSDataset(folder, f"train[{start}:{stop}]", skip_damaged=16)
+    intact = [n for n in range(start, stop) if n not in lost]
+    assert all_ids(ds.head(9)) == intact[:9]
+    assert len(ds) == len(intact) and all_ids(ds) == sorted(all_ids(ds.shuffle().batch(3))) == intact
+
+
+def test_damage_is_counted_and_named(tmp_path):
+    folder, _ = damaged_directory(tmp_path)
+    ds = rio.TFDSDataset(folder, skip_damaged=16)
+    with pytest.warns(UserWarning, match="left out 16 damaged.*00000-of-00004, record 2,"):
+        assert len(ds.damaged) == 4
+    assert "has 8 records, but dataset_info.json gives it 10" in ds.damaged[2]
+    with pytest.raises(rio.CorruptRecordError, match=r"00003-of-00004.*skip_damaged=15"):
+        len(rio.TFDSDataset(folder, skip_damaged=15))
+
+
 def test_a_shuffled_run_starts_with_one_window_of_shards(tmp_path, cache):
     folder = write_counted(tmp_path / "data", 40, 100)
     ds = rio.TFDSDataset(folder).shuffle(window_bytes=10_000).batch(64)

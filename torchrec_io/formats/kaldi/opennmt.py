@@ -29,7 +29,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 class SequenceRecordSource(TFRecordSource):
-    format = "SequenceRecord"
+    format, gives_examples = "SequenceRecord", False
 
     def __init__(self, files: Sequence[DataFile], with_ids: bool) -> None:
         super().__init__(files, Request.parse(None))

@@ -9,9 +9,7 @@ import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, BinaryIO
 
 from ...columns.blobs import Blobs
 from ...errors import CorruptRecordError, Place, RowError
@@ -66,8 +64,9 @@ def write_database(shard: Shard, path: str) -> None:
             database.execute("CREATE TABLE SHARD_NAME (NAME TEXT NOT NULL)")
             database.execute("INSERT INTO SHARD_NAME VALUES (?)", [header.addresses[header.shard]])
             database.execute(f"CREATE TABLE INDEXES ({', '.join(columns)}, PRIMARY KEY ({key}))")
-            for entries in _entries(shard):
-                database.executemany(insert, entries)
+            with shard.file.open() as stream:
+                for entries in _entries(shard, stream):
+                    database.executemany(insert, entries)
             database.commit()
     except sqlite3.OperationalError as error:
         code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
@@ -75,18 +74,18 @@ def write_database(shard: Shard, path: str) -> None:
         raise OSError(code, f"the index could not be written ({error})", name) from None
 
 
-def _entries(shard: Shard) -> Iterator[Iterator[tuple[Any, ...]]]:
-    header, pages = shard.header, Pages([shard])
-    reader, decoder = pages.reader(), RawDecoder(header.schema, header.index_fields)
+def _entries(shard: Shard, stream: BinaryIO) -> Iterator[Iterator[tuple[Any, ...]]]:
+    header, pages = shard.header, Pages(shard, stream)
+    decoder = RawDecoder(header.schema, header.index_fields)
     for number, group in enumerate(header.groups):
-        offsets, first = pages.walk(reader, number), int(pages.firsts[number])
+        offsets, first = pages.walk(number), pages.firsts[number]
         origins = header.start_of(group.raw_page), header.start_of(group.blob_page)
         fitting = _BYTES_AT_ONCE * group.rows // max(group.raw_stop - group.raw_start, 1)
         step = max(min(_VALUES_AT_ONCE // (len(_PLACES) + len(header.index_fields)), fitting), 1)
         for start in range(0, group.rows, step):
             part, values = offsets[start : start + step + 1], {}
             if header.index_fields:
-                records = reader.gather(np.zeros(len(part) - 1, np.int64), part[:-1, 0].copy(), np.diff(part[:, 0]))
+                records = pages.records(part[:, 0])
                 try:
                     values = {name: _listed(column.values) for name, column in decoder(records).items()}
                 except RowError as error:

@@ -48,8 +48,9 @@ class _Decoder:
         self._fields = {name: field for name, field in schema.items() if field.is_blob == blobs}
         self._all = list(self._fields)
         self.names = [name for name in self._all if name in wanted]
-        slots = {name: slot for slot, name in enumerate(self.names)}
-        self._slots = np.array([slots.get(name, -1) for name in self._all], np.int64)
+        outputs = {name: output for output, name in enumerate(self.names)}
+        # For each field, its place among `names`, or -1 if it is not wanted.
+        self._outputs = np.array([outputs.get(name, -1) for name in self._all], np.int64)
 
 
 class RawDecoder(_Decoder):
@@ -64,7 +65,7 @@ class RawDecoder(_Decoder):
         count, keys = len(records), self._keys
         words, seen = np.empty((len(self.names), 2, count), np.int64), np.full(len(self._all), -1, np.int64)
         flat, bounds = words.reshape(-1), np.arange(count + 1)
-        fields = keys.buffer, keys.starts, keys.stops, self._kinds, self._slots, seen
+        fields = keys.buffer, keys.starts, keys.stops, self._kinds, self._outputs, seen
         _raise_for(
             _maps(records.buffer, records.starts, records.stops, *fields, flat, flat.view(np.float64)), self._all
         )
@@ -88,7 +89,7 @@ class BlobDecoder(_Decoder):
         """`packed` is uint8, and says of each row whether its integers are."""
         count, buffer = len(records), records.buffer
         spans = np.empty((len(self.names), 2, count), np.int64)
-        _raise_for(_split(buffer, records.starts, records.stops, self._slots, spans.reshape(-1)), self._all)
+        _raise_for(_split(buffer, records.starts, records.stops, self._outputs, spans.reshape(-1)), self._all)
         columns = {}
         for name, (starts, stops) in zip(self.names, spans):
             if self._fields[name].type == "bytes":
@@ -164,12 +165,12 @@ def _maps(
     key_starts: I64,
     key_stops: I64,
     kinds: I64,
-    slots: I64,
+    outputs: I64,
     seen: I64Out,
     words: I64Out,
     floats: F64Out,
 ) -> int:
-    """Parse raw records into `words`, which is `[slots, 2, rows]`. `floats` is the same memory."""
+    """Parse raw records into `words`, which is `[outputs, 2, rows]`. `floats` is the same memory."""
     rows, fields = len(starts), len(kinds)
     for row in range(rows):
         at, stop = starts[row] + PREFIX, stops[row]
@@ -194,28 +195,28 @@ def _maps(
             if seen[field] == row:
                 return _fault(_KEY, _NO_FIELD, row)
             seen[field] = row
-            to, tag = 2 * rows * slots[field] + row, load8(buffer, at)
+            to, tag = 2 * rows * outputs[field] + row, load8(buffer, at)
             if kinds[field] == _STRING:
                 start, at = _string(buffer, at)
                 if start < 0:
                     return _fault(_VALUE, field, row)
-                if slots[field] >= 0:
+                if outputs[field] >= 0:
                     words[to], words[to + rows] = start, at
             elif kinds[field] == _FLOAT and tag == 0xCB:
-                if slots[field] >= 0:
+                if outputs[field] >= 0:
                     words[to] = _big_endian(buffer, at + 1, 8)
                 at += 9
             elif kinds[field] == _FLOAT and tag == 0xCA:
-                if slots[field] >= 0:
+                if outputs[field] >= 0:
                     floats[to] = np.uint32(_big_endian(buffer, at + 1, 4)).view(np.float32)
                 at += 5
             else:
                 value, at = _integer(buffer, at)
                 if at < 0:
                     return _fault(_VALUE, field, row)
-                if slots[field] >= 0 and kinds[field] == _FLOAT:
+                if outputs[field] >= 0 and kinds[field] == _FLOAT:
                     floats[to] = value
-                elif slots[field] >= 0:
+                elif outputs[field] >= 0:
                     words[to] = value
             if at > stop:
                 return _fault(_OVERRUN, field, row)
@@ -225,22 +226,22 @@ def _maps(
 
 
 @gil_kernel
-def _split(buffer: U8, starts: I64, stops: I64, slots: I64, spans: I64Out) -> int:
-    """Find the fields of blob records. `spans` is `[slots, 2, rows]`. A lone field has no length in front."""
+def _split(buffer: U8, starts: I64, stops: I64, outputs: I64, spans: I64Out) -> int:
+    """Find the fields of blob records. `spans` is `[outputs, 2, rows]`. A lone field has no length in front."""
     rows = len(starts)
     for row in range(rows):
         at, stop = starts[row] + PREFIX, stops[row]
         size = stop - at
-        if load64(buffer, starts[row]) != size:
+        if size < 0 or load64(buffer, starts[row]) != size:
             return _fault(_LENGTH, _NO_FIELD, row)
-        for field in range(len(slots)):
-            if len(slots) > 1:
+        for field in range(len(outputs)):
+            if len(outputs) > 1:
                 size = _big_endian(buffer, at, 8)
                 at += 8
                 if not 0 <= size <= stop - at:
                     return _fault(_OVERRUN, field, row)
-            if slots[field] >= 0:
-                to = 2 * rows * slots[field] + row
+            if outputs[field] >= 0:
+                to = 2 * rows * outputs[field] + row
                 spans[to], spans[to + rows] = at, at + size
             at += size
         if at != stop:

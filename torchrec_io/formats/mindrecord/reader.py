@@ -13,10 +13,10 @@ import numpy as np
 from ..._support.arguments import whole_number
 from ...columns.column import owner
 from ...errors import CorruptRecordError, Place, SchemaError, unknown_feature
-from ...features import Feature, Request, as_names
+from ...features import Request, as_names
 from ...storage.paths import Files
 from .database import find_rows
-from .schema import Field, schema_as_json
+from .schema import schema_as_json
 from .shards import find_shards
 from .source import MindRecordSource
 
@@ -24,7 +24,7 @@ _BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 1024
 
 
 class FileReader:
-    """One pass over a set's rows, with the arguments of MindSpore's class of this name.
+    """Yields each row of a set once, in the order stored, with the arguments of MindSpore's class of this name.
 
     Scalars are Python values, and arrays have their declared type and shape.
 
@@ -32,6 +32,13 @@ class FileReader:
         file_name: one shard's path, for its whole set, or a list of paths, for those shards alone.
         num_consumer: accepted for MindSpore's sake; it changes nothing.
         columns: the fields to read, or None for all.
+
+    >>> _ = rio.convert.to_mindrecord(ds, "train.mindrecord")
+    >>> with rio.mindrecord.FileReader("train.mindrecord") as reader:
+    ...     reader.len(), reader.schema()["label"], next(reader.get_next())
+    (6, {'type': 'int64'}, {'ids': array([1]), 'label': 0})
+    >>> [row["ids"] for row in rio.mindrecord.FileReader("train.mindrecord").find("label", 4)]
+    [array([1, 2])]
     """
 
     def __init__(self, file_name: Files, num_consumer: int = 4, columns: Iterable[str] | None = None) -> None:
@@ -46,7 +53,7 @@ class FileReader:
         for name in self._names:
             if name not in self._schema:
                 raise unknown_feature(str(name), self._schema, Place(shards[0].file.path))
-        request = Request({name: _as_stored(field) for name, field in self._schema.items()}, rest=False)
+        request = Request({name: field.as_stored for name, field in self._schema.items()}, rest=False)
         self._source = MindRecordSource(shards, request, declared=True)
         self._step = int(min(max(_BLOCK_BYTES / self._source.layout.record_size, 1), _BLOCK_ROWS))
         self._next, self._ready = 0, collections.deque[dict[str, Any]]()
@@ -66,7 +73,7 @@ class FileReader:
                 self._next += len(ready)
             yield ready.popleft()
 
-    def find(self, field: str, value: Any) -> Iterator[dict[str, Any]]:
+    def find(self, field: str, value: str | float | np.generic) -> Iterator[dict[str, Any]]:
         """The rows in which an index field equals `value`, looked up in the `.db` files. `get_next` is not moved."""
         source = self._source
         for file, header in source.shards:
@@ -80,7 +87,7 @@ class FileReader:
         found = [first + row for first, shard in zip(firsts, source.shards) for row in find_rows(shard, field, value)]
         return self._found(np.array(found, np.int64), field, value)
 
-    def _found(self, ids: np.ndarray, field: str, value: Any) -> Iterator[dict[str, Any]]:
+    def _found(self, ids: np.ndarray, field: str, value: object) -> Iterator[dict[str, Any]]:
         for start in range(0, len(ids), self._step):
             block = ids[start : start + self._step]
             for record, held in zip(block, self._source.read(block, [field])[field].values.tolist()):
@@ -100,7 +107,7 @@ class FileReader:
         """The rows in all."""
         return self._source.layout.count
 
-    def schema(self) -> dict[str, Any]:
+    def schema(self) -> dict[str, dict[str, str | list[int]]]:
         """Every field, as `FileWriter.add_schema` takes them."""
         return schema_as_json(self._schema)
 
@@ -108,9 +115,3 @@ class FileReader:
         """End the pass. No file is held open between rows."""
         self._next = self.len()
         self._ready.clear()
-
-
-def _as_stored(field: Field) -> Feature:
-    """A raw record holds any number in up to 64 bits, whatever its field's type."""
-    wider = {"int32": "int64", "float32": "float64"}
-    return field.feature if field.is_blob or field.type not in wider else Feature(wider[field.type])

@@ -33,6 +33,12 @@ class Field(NamedTuple):
     def feature(self) -> Feature:
         return Feature("str" if self.type == "string" else self.type, self.shape or ())
 
+    @property
+    def as_stored(self) -> Feature:
+        """A raw record holds any number in up to 64 bits, whatever its field's type."""
+        wider = {"int32": "int64", "float32": "float64"}
+        return self.feature if self.is_blob or self.type not in wider else Feature(wider[self.type])
+
 
 Schema: TypeAlias = dict[str, Field]
 """Sorted by name, which is the order of the values in a record."""

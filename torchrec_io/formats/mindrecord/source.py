@@ -3,90 +3,140 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from ..._support.lazy import lazy
+from ..._support.machine import usable_cores
 from ...columns.column import Column, Columns
 from ...columns.conform import conform
-from ...errors import CorruptRecordError, Place, RowError, SchemaError, unknown_feature
+from ...errors import CorruptRecordError, Place, RecordError, RowError, SchemaError, unknown_feature
 from ...features import Feature, FeatureSpec, Request
 from ...plan.order import Layout
-from ...sources.base import Fetcher, Origin, Source, digest
+from ...sources.base import Source, digest
 from ...sources.combined import Concatenated
-from ...sources.reading import Names
-from ...storage import cache
-from ...storage.gather import FileSet
-from ...storage.index import is_at_hand
-from ...storage.paths import Files
+from ...storage.index import FileScan, is_at_hand
+from ...storage.parallel import in_threads
+from ...storage.paths import DataFile, Files
+from ..files import FileSource
 from .decode import BlobDecoder, RawDecoder
-from .index import BLOB, RAW, Pages, Requests, RowIndex
+from .index import BLOB, RAW, Pages
 from .shards import Shard, find_shards
 from .storing import Stored, as_declared, from_desc
 
+_INDEX_VERSION = 2
 _SAMPLED_ROWS, _SAMPLED_BYTES = 64, 4096
 
 
 class _Decoders(NamedTuple):
     raw: RawDecoder
     blob: BlobDecoder
-    kinds: list[int]
+    parts: list[int]
 
 
-class MindRecordSource(Origin):
+class MindRecordSource(FileSource):
     """With `declared`, features are the schema's fields even where a converter left a recipe for richer ones."""
 
     format, is_self_describing = "MindRecord", True
+    seeks, width = True, 2
 
-    def __init__(
-        self, shards: Sequence[Shard], request: Request, declared: bool = False, partial: bool = False
-    ) -> None:
-        super().__init__()
-        self.shards, self.request = list(shards), request
-        self.files = [shard.file for shard in shards]
-        self._declared, self._partial = declared, partial
+    def __init__(self, shards: Sequence[Shard], request: Request, declared: bool = False) -> None:
+        super().__init__([shard.file for shard in shards])
+        self._headers, self._schema = dict(shards), shards[0].header.schema
+        self.request, self._declared = request, declared
 
     @classmethod
-    def open(cls, files: Files, features: FeatureSpec = None, storage_options: Any = None) -> Source:
+    def open(
+        cls,
+        files: Files,
+        features: FeatureSpec = None,
+        *,
+        skip_damaged: int = 0,
+        storage_options: Mapping[str, object] | None = None,
+    ) -> Source:
         """Sets whose numbers are of different types are decoded apart, and each is cast to the `Feature` given."""
         request = Request.parse(features)
         shards = find_shards(files, storage_options, [name for name, given in request.named.items() if given])
-        parts = [cls(list(run), request) for _, run in itertools.groupby(shards, lambda shard: shard.header.schema)]
-        return Concatenated(*parts) if parts[1:] else parts[0]
+        alike = itertools.groupby(shards, lambda shard: shard.header.schema)
+        sets = [cls(list(run), request).skipping(skip_damaged) for _, run in alike]
+        return Concatenated(*sets) if sets[1:] else sets[0]
 
     @lazy
-    def _pages(self) -> Pages:
-        return Pages(self.shards, self._partial)
+    def shards(self) -> list[Shard]:
+        return [Shard(file, self._headers[file]) for file in self.files]
+
+    @property
+    def index_key(self) -> object:
+        return "mindrecord", _INDEX_VERSION, self.skip_damaged
+
+    @property
+    def parts(self) -> Sequence[int]:
+        return self._decoders_for(tuple(self.features)).parts
 
     @lazy
-    def _index(self) -> RowIndex:
-        return RowIndex(self._pages)
+    def _sizes(self) -> list[int]:
+        """Without the header and the unused ends of pages."""
+        return [sum(header.used().values()) for _, header in self.shards]
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(self._sizes)
+
+    def accepts_saved(self, file: DataFile, saved: str) -> bool:
+        return saved.startswith(digest(self._headers[file].groups))
+
+    def compression(self, file: DataFile) -> None:
+        return None
+
+    def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
+        header, damaged, lost = self._headers[file], list[Any](), 0
+        pages, groups = Pages(Shard(file, header), stream), range(len(header.groups))
+
+        def leave_out(error: RecordError, rows: int) -> None:
+            nonlocal lost
+            self.check_damage(lost := lost + rows, error)
+            damaged.append([str(error), rows, error.record])
+
+        runs: Iterable[np.ndarray] = pages.intact_runs(leave_out) if self.skip_damaged else map(pages.walk, groups)
+        if most is None and not (self.skip_damaged or file.is_remote):
+            runs = in_threads(pages.walk, groups, min(usable_cores(), 16) // len(self.files))
+        offsets, counts, count = [np.empty((0, 2), np.int64)], [], 0
+        for run in runs:
+            offsets.append(run)
+            counts.append(len(run) - 1)
+            if most is not None and (count := count + counts[-1]) >= most:
+                break
+        found = digest(header.groups) + "".join(f"-{record}+{rows}" for _, rows, record in damaged)
+        return FileScan(np.concatenate(offsets), found, {"damaged": [fault[:2] for fault in damaged]}, counts)
 
     @lazy
     def layout(self) -> Layout:
-        return Layout(np.diff(self._pages.shard_firsts), self._pages.sizes, self._pages.is_remote)
+        """The headers tell it, unless only some of the rows are indexed."""
+        rows = [header.rows for _, header in self.shards]
+        counts = self.index.counts.tolist() if self.damaged or self.sampled is not None else rows
+        sizes = [size * count // whole if whole else size for size, count, whole in zip(self._sizes, counts, rows)]
+        return Layout(np.array(counts, np.int64), np.array(sizes, np.int64), any(file.is_remote for file in self.files))
 
     @lazy
     def fingerprint(self) -> str:
-        """From the schema, the size of every page and the start of some records."""
+        """From the schema, the size of every page, the start of some records and the rows left out."""
         ids = np.unique(np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_ROWS)).astype(np.int64))
-        files, starts, sizes = self._index.all_ranges(ids)
-        reader = self._index.reader if is_at_hand(self.files) else Requests(self.files)
-        sample, _ = reader.gather(files, starts, np.minimum(sizes, _SAMPLED_BYTES)).join()
-        return digest(self.shards[0].header.schema, [shard.header.groups for shard in self.shards], sample)
+        files, starts, sizes = self.index.ranges(ids, [RAW, BLOB])
+        read = self.index.reader.gather if is_at_hand(self.files) else self.index.reader.request
+        sample, _ = read(files, starts, np.minimum(sizes, _SAMPLED_BYTES)).join()
+        left_out = [self.index.fingerprint] if self.damaged else []
+        return digest(self._schema, [header.groups for _, header in self.shards], sample, *left_out)
 
     @lazy
     def _stored(self) -> dict[str, Stored]:
-        schema = self.shards[0].header.schema
         if self._declared:
-            return as_declared(schema)
+            return as_declared(self._schema)
         found: dict[str, dict[str, Stored]] = {}
         for file, header in self.shards:
             try:
-                found[header.desc] = found.get(header.desc) or from_desc(header.desc, schema)
+                found[header.desc] = found.get(header.desc) or from_desc(header.desc, self._schema)
             except ValueError as error:
                 cause = f"the description of the features in the header is damaged ({error})"
                 raise CorruptRecordError(cause, Place(file.path)) from None
@@ -103,7 +153,7 @@ class MindRecordSource(Origin):
             feature = features[name] = given or (stored.feature if stored else Feature("int64"))
             if not stored and feature.default is None and not feature.optional:
                 raise unknown_feature(name, self._stored, Place(self.files[0].path))
-            if isinstance(feature.shape, str) and feature.shape not in self.shards[0].header.schema:
+            if isinstance(feature.shape, str) and feature.shape not in self._schema:
                 raise unknown_feature(feature.shape, self._stored, Place(self.files[0].path))
         return features
 
@@ -115,30 +165,31 @@ class MindRecordSource(Origin):
     def _packed(self) -> np.ndarray:
         return np.array([shard.header.packs_integers for shard in self.shards], np.uint8)
 
-    def _decoders_for(self, chosen: Names) -> _Decoders:
-        names = tuple(self.features if chosen is None else chosen)
+    def _decoders_for(self, names: tuple[str, ...]) -> _Decoders:
         if names in self._decoders:
             return self._decoders[names]
         wanted = {*names, *(self.features[name].shape for name in names)}
         wanted.update(extra for name in names if name in self._stored for extra in self._stored[name].extras)
-        schema = self.shards[0].header.schema
-        raw, blob = RawDecoder(schema, wanted), BlobDecoder(schema, wanted)
-        kinds = [RAW] * bool(raw.names) + [BLOB] * bool(blob.names)
-        return self._decoders.setdefault(names, _Decoders(raw, blob, kinds))
+        raw, blob = RawDecoder(self._schema, wanted), BlobDecoder(self._schema, wanted)
+        parts = [RAW] * bool(raw.names) + [BLOB] * bool(blob.names)
+        return self._decoders.setdefault(names, _Decoders(raw, blob, parts))
 
-    def load(self, ids: np.ndarray, names: Sequence[str]) -> Columns:
-        raw, blob, kinds = self._decoders_for(names)
+    def decode(self, ids: np.ndarray, names: Sequence[str]) -> Columns:
+        """A fault is placed here, at the part of the row that has it."""
+        raw, blob, parts = self._decoders_for(tuple(names))
         fields: Columns = {}
-        kind = RAW
+        count, part = len(ids), RAW
+        shards, starts, sizes = self.index.ranges(ids, parts or [RAW])
+        records = self.index.reader.gather(shards, starts, sizes)
         try:
-            shards, records = self._index.gather(ids, kinds or [RAW])
-            for kind, found in zip(kinds, records):
-                fields.update(raw(found) if kind == RAW else blob(found, self._packed[shards]))
-            return {name: self._column(name, fields, len(ids)) for name in names}
+            for i, part in enumerate(parts):
+                own = records[i * count : (i + 1) * count]
+                fields.update(raw(own) if part == RAW else blob(own, self._packed[shards[:count]]))
+            return {name: self._column(name, fields, count) for name in names}
         except RowError as error:
-            if field := self.shards[0].header.schema.get(error.feature or ""):
-                kind = BLOB if field.is_blob else RAW
-            raise error.at(self._index.place(int(ids[error.row]), kind)) from None
+            if field := self._schema.get(error.feature or ""):
+                part = BLOB if field.is_blob else RAW
+            raise error.at(self.index.place(int(ids[error.row]), part)) from None
 
     def _column(self, name: str, fields: Columns, count: int) -> Column:
         if stored := self._stored.get(name):
@@ -146,40 +197,4 @@ class MindRecordSource(Origin):
         return conform(Column(np.empty(0), (np.zeros(count + 1, np.int64),)), self.features[name], name)
 
     def place(self, record: int) -> Place:
-        has_blobs = any(field.is_blob for field in self.shards[0].header.schema.values())
-        return self._index.place(record, BLOB if has_blobs else RAW)
-
-    def save_index(self) -> list[str]:
-        return self._pages.save()
-
-    @property
-    def fetcher(self) -> Fetcher:
-        return self
-
-    def prefetch(self, ids: np.ndarray) -> None:
-        if isinstance(reader := self._index.reader, FileSet) and (kinds := self._decoders_for(None).kinds):
-            reader.prefetch(ids, lambda some: self._index.all_ranges(some, kinds))
-
-    def end_lap(self, last: bool) -> None:
-        if "_index" in vars(self) and isinstance(reader := self._index.reader, FileSet):
-            reader.end_lap(last)
-
-    def preview(self, count: int) -> Source:
-        """Unless the index is there or quick to build, just the row groups that hold the first `count` rows."""
-        if self._partial or (is_at_hand(self.files) and ("_index" in vars(self) or self._pages.is_quick_to_index)):
-            return self
-        groups = int(self._pages.firsts.searchsorted(max(count, 1)))
-        shards = []
-        for file, header in self.shards:
-            shards.append(Shard(file, replace(header, groups=header.groups[:groups])))
-            if (groups := groups - len(header.groups)) <= 0:
-                break
-        return MindRecordSource(shards, self.request, self._declared, partial=True)
-
-    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
-        """Kept in the cache beside the index, so they are scanned once for all runs."""
-        scan = super().scan_lengths
-        if self._partial:
-            return scan(name)
-        path = cache.entry("lengths", "mindrecord", self.files, name, self.features.get(name))
-        return iter([cache.arrays(path, lambda: (None, {"n": scan(name)})).arrays["n"]])
+        return self.index.place(record, BLOB if any(field.is_blob for field in self._schema.values()) else RAW)

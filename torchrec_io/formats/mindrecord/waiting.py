@@ -42,17 +42,13 @@ class WaitingRows:
 
 def stored_rows(shards: Sequence[Shard]) -> Iterator[list[Row]]:
     """The rows of a set as they are stored, a block at a time."""
-    pages = Pages(shards)
-    reader = pages.reader()
-    for number, (shard, group) in enumerate(pages.groups):
-        offsets = pages.walk(reader, number)
-        with shards[shard].file.open() as file:
-            for block in _blocks(group.rows, int(np.diff(offsets, axis=0).max(initial=PREFIX))):
-                kinds = []
-                for first, *stops in offsets[block.start : block.stop + 1].T.tolist():
-                    file.seek(first)
-                    kinds.append([file.read(stop - start)[PREFIX:] for start, stop in zip([first, *stops], stops)])
-                yield [Row(raw, [blob], len(blob)) for raw, blob in zip(*kinds)]
+    for shard in shards:
+        with shard.file.open() as stream:
+            pages = Pages(shard, stream)
+            for offsets in map(pages.walk, range(len(shard.header.groups))):
+                for block in _blocks(len(offsets) - 1, int(np.diff(offsets, axis=0).max(initial=PREFIX))):
+                    raws, blobs = (pages.records(kind).objects() for kind in offsets[block.start : block.stop + 1].T)
+                    yield [Row(raw[PREFIX:], [blob[PREFIX:]], len(blob) - PREFIX) for raw, blob in zip(raws, blobs)]
 
 
 def _blocks(count: int, largest: int) -> Iterator[slice]:

@@ -1,18 +1,12 @@
 """The dataset over a TensorFlow Datasets directory."""
 
-from __future__ import annotations
-
-import os
-from collections.abc import Mapping
-from typing import Any
-
 from ...dataset.base import Dataset
-from ...features import FeatureSpec
+from ..options import init_from
 from .source import TFDSSource
 
 
 class TFDSDataset(Dataset):
-    """A split of a directory that TFDS has built, RLDS included, typed by its `features.json`.
+    """Each record of a split that TFDS has built, RLDS included, typed by its `features.json`.
 
     Records are flat dicts, with nested names joined by `/`. A shard is not opened until it is reached.
 
@@ -23,16 +17,19 @@ class TFDSDataset(Dataset):
         features: None for all, a list of names, or a dict of `Feature`s to read some in another way (to resize an
             image, for example), in which the entry `...: ...` keeps the rest.
         decode_images: give images and video frames as arrays, `[height, width, channels]`, instead of bytes.
+        skip_damaged: leave out up to this many damaged or missing records, with a warning, instead of raising. The
+            split's shards are then all scanned first. A slice keeps the bounds that it has without damage.
         storage_options: for fsspec, if `directory` is a URL.
+
+    >>> import json, pathlib, shutil
+    >>> _ = shutil.copy("train.tfrecord", "toy-train.tfrecord-00000-of-00001")  # TFDS writes these three files.
+    >>> info = {"name": "toy", "splits": [{"name": "train", "shardLengths": ["6"]}]}
+    >>> label = {"pythonClassName": "ClassLabel", "classLabel": {"numClasses": "6"}}
+    >>> features = {"pythonClassName": "FeaturesDict", "featuresDict": {"features": {"label": label}}}
+    >>> _ = pathlib.Path("dataset_info.json").write_text(json.dumps(info))
+    >>> _ = pathlib.Path("features.json").write_text(json.dumps(features))
+    >>> next(iter(rio.TFDSDataset(".", "train[50%:]").batch(3)))
+    {'label': tensor([3, 4, 5])}
     """
 
-    def __init__(
-        self,
-        directory: str | os.PathLike[str],
-        split: str = "train",
-        features: FeatureSpec = None,
-        decode_images: bool = False,
-        *,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(TFDSSource.open(directory, split, features, decode_images, storage_options))
+    __init__ = init_from(TFDSSource.open)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ...columns.column import Columns, owner
 from ...errors import Place, RowError, SchemaError, nearest
 from ...features import Feature, FeatureSpec, Request
 from ...plan.order import Layout
-from ...sources.base import Derived, Source, digest
+from ...sources.base import Derived, digest
 from ...sources.reading import Ask, Staged
 from ...storage.paths import DataFile
 from .fields import Field, field_for
@@ -33,10 +33,10 @@ class TFDSSource(Derived):
     format, is_self_describing = "TFDS", True
 
     def __init__(
-        self, shards: Source, spans: np.ndarray, fields: dict[str, Field], schema: dict[str, Leaf], info: DataFile
+        self, shards: Shards, spans: np.ndarray, fields: dict[str, Field], schema: dict[str, Leaf], info: DataFile
     ) -> None:
         super().__init__(shards)
-        self._spans, self._fields, self._schema, self._info_file = spans, fields, schema, info
+        self._declared, self._fields, self._schema, self._info_file = spans, fields, schema, info
 
     @classmethod
     def open(
@@ -45,7 +45,9 @@ class TFDSSource(Derived):
         split: str = "train",
         features: FeatureSpec = None,
         decode_images: bool = False,
-        storage_options: Any = None,
+        *,
+        skip_damaged: int = 0,
+        storage_options: Mapping[str, object] | None = None,
     ) -> TFDSSource:
         request, info = Request.parse(features), find_info(os.fsdecode(directory), storage_options)
         splits = read_splits(read_json(info), info)
@@ -68,7 +70,7 @@ class TFDSSource(Derived):
         sequences = {
             name for name, field in fields.items() if name in schema and schema[name].lengths and schema[name].encoding
         }
-        shards = Shards(files, [shard.records for shard in chosen], stored, declared, sequences)
+        shards = Shards(files, [shard.records for shard in chosen], stored, declared, sequences, skip_damaged)
         spans = np.array([(shard.start, shard.stop) for shard in chosen], np.int64).reshape(-1, 2)
         return cls(shards, spans, fields, schema, info)
 
@@ -97,13 +99,22 @@ class TFDSSource(Derived):
                     raise SchemaError(cause, Place(os.path.dirname(self._info_file.path)), name)
         return found
 
+    @property
+    def _shards(self) -> Shards:
+        return cast(Shards, self.parent)
+
+    @lazy
+    def _spans(self) -> np.ndarray:
+        """Among the records that the parent has, which are fewer in a preview or after damage."""
+        return self._shards.intact_before(self._declared)
+
     @lazy
     def layout(self) -> Layout:
         return self.parent.layout.with_counts(self._spans[:, 1] - self._spans[:, 0])
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.parent.fingerprint, self._spans)
+        return digest(self.parent.fingerprint, self._declared)
 
     @lazy
     def _shifts(self) -> np.ndarray | None:
@@ -133,15 +144,13 @@ class TFDSSource(Derived):
         spans = self._spans + self.parent.layout.firsts[:-1, None]
         return (self.parent.lengths(name)[start:stop] for start, stop in spans.tolist())
 
-    def preview(self, count: int) -> Source:
-        first, stop = self._spans[0].tolist() if len(self) else (0, 0)
-        needed = first + min(count, len(self))
-        if first > _MOST_SKIPPED or not first < needed <= stop:
-            return self
-        start = self.parent.preview(needed)
-        if start is self.parent or start.layout.counts[0] < needed:
-            return self
-        return TFDSSource(start, self._spans[:1].clip(max=len(start)), self._fields, self._schema, self._info_file)
+    def parent_count(self, count: int) -> int | None:
+        """Only for records that the first shard is sure to have."""
+        starts, stops = self._declared.T
+        first, stop = self._declared[0].tolist() if len(starts) else (0, 0)
+        needed = first + min(count, int((stops - starts).sum()))
+        at_risk = self._shards.skip_damaged if (stops - starts < self._shards.counts).any() else 0
+        return needed if first <= _MOST_SKIPPED and first < needed <= stop - at_risk else None
 
 
 def _field(name: str, schema: dict[str, Leaf], request: Request, decode_images: bool, file: DataFile) -> Field:

@@ -1,18 +1,12 @@
 """The dataset over TFRecord files."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import Any
-
 from ...dataset.base import Dataset
-from ...features import FeatureSpec
-from ...storage.paths import Files
+from ..options import init_from
 from .source import TFRecordSource
 
 
 class TFRecordDataset(Dataset):
-    """Examples or SequenceExamples from TFRecord files, plain or compressed, as flat dicts. CRCs are checked.
+    """Each Example or SequenceExample of TFRecord files, plain or compressed, as a flat dict, with its CRCs checked.
 
     Args:
         files: a path, a glob, a directory, `name@N`, a URL, or a list of those.
@@ -23,16 +17,10 @@ class TFRecordDataset(Dataset):
         index: the index files of DALI or of the `tfrecord` package, one for each data file and spelled as `files` is.
             With `raw` or a `Feature` for every name they save the scan. They are checked against the data.
         storage_options: for fsspec, if `files` are URLs.
+
+    >>> records = rio.TFRecordDataset("train.tfrecord", ["label"])
+    >>> len(records), next(iter(records.batch(4)))
+    (6, {'label': tensor([0, 1, 2, 3])})
     """
 
-    def __init__(
-        self,
-        files: Files,
-        features: FeatureSpec = None,
-        *,
-        raw: bool = False,
-        skip_damaged: int = 0,
-        index: Files | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(TFRecordSource.open(files, features, raw, skip_damaged, storage_options, index))
+    __init__ = init_from(TFRecordSource.open)

@@ -15,11 +15,11 @@ from ...columns.cuts import Cut, joined
 from ...errors import RowError
 from ...features import Feature
 from ...storage import cache
+from ...storage.tables import Tables
 from ..files import FileSource
 from . import framing
 from .decode import Decoder
 from .excerpts import Excerpter, Excerpts
-from .tables import Tables
 
 _TABLE_VERSION = 1
 

@@ -95,21 +95,21 @@ class Excerpter:
             from_end: each row's place in its table, where the last record is 1.
             gather: reads ranges of each row's payload, given their starts and sizes as `[rows, names]`.
         """
-        slots, tables = np.array([self._names.index(name) for name in names], np.int64), tables.reshape(-1)
-        stepped, (starts, sizes, picks) = self._sizes[slots], np.empty((3, len(from_end), len(slots)), np.int64)
+        chosen, tables = np.array([self._names.index(name) for name in names], np.int64), tables.reshape(-1)
+        stepped, (starts, sizes, picks) = self._sizes[chosen], np.empty((3, len(from_end), len(chosen)), np.int64)
         plan = starts.reshape(-1), sizes.reshape(-1), picks.reshape(-1), np.empty(starts.size, np.int64)
-        row, slot, steps = _plan(tables, from_end * 2 * len(self._names), slots, stepped, *cut[1:], *plan)
+        row, feature, steps = _plan(tables, from_end * 2 * len(self._names), chosen, stepped, *cut[1:], *plan)
         if row >= 0:
             if steps < 0:
                 return None
-            raise cut.misfit(row, steps, names[slot])
-        pieces, keys = gather(starts, sizes), self._spelled[slots]
-        framing = len(from_end) * (len(keys.buffer) + _FRAMING * len(slots))
+            raise cut.misfit(row, steps, names[feature])
+        pieces, keys = gather(starts, sizes), self._spelled[chosen]
+        framing = len(from_end) * (len(keys.buffer) + _FRAMING * len(chosen))
         out, bounds = np.empty(sizes.sum() + framing + SLACK, np.uint8), np.zeros(len(from_end) + 1, np.int64)
         parts = pieces.buffer, pieces.starts, pieces.stops, keys.buffer, keys.starts, keys.stops
-        row, slot = _assemble(tables, *plan[2:], *parts, out, bounds)
+        row, feature = _assemble(tables, *plan[2:], *parts, out, bounds)
         if row >= 0:
-            raise RowError(row, "does not match its CRC", names[slot], CorruptRecordError)
+            raise RowError(row, "does not match its CRC", names[feature], CorruptRecordError)
         return Excerpts(Blobs(out, bounds[:-1], bounds[1:]), tuple(name for name, n in zip(names, stepped) if n))
 
 
@@ -158,7 +158,7 @@ def _mark(buffer: U8, bases: I64, spans: I64, sizes: I64, marks: I64Out, heads: 
 def _plan(
     tables: I64,
     from_end: I64,
-    slots: I64,
+    chosen: I64,
     stepped: I64Out,
     firsts: I64,
     counts: I64,
@@ -176,8 +176,8 @@ def _plan(
     for sweep in range(2):
         for row in range(len(from_end)):
             table = bytes_at(tables[2 * row], 8 * tables[2 * row + 1])
-            for i in range(len(slots)):
-                head = len(table) - 8 * from_end[row] + 16 * slots[i]
+            for i in range(len(chosen)):
+                head = len(table) - 8 * from_end[row] + 16 * chosen[i]
                 mark, pieces, flags = load64(table, head), load64(table, head + 8) >> 8, load8(table, head + 8)
                 if flags & _REWRITTEN:
                     return row, i, -1
@@ -189,7 +189,7 @@ def _plan(
                     if pieces != lengths[row]:
                         return row, i, pieces
                     mark, pieces = mark + firsts[row], counts[row]
-                cell = row * len(slots) + i
+                cell = row * len(chosen) + i
                 starts[cell] = shift_right(load64(table, 8 * mark), 32)
                 sizes[cell] = shift_right(load64(table, 8 * (mark + pieces)), 32) - starts[cell]
                 picks[cell], kinds[cell] = mark, pieces << 8 | flags

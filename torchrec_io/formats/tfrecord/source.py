@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,7 +26,7 @@ from .episodes import Episodes
 from .finding import find_tfrecords
 from .given import GivenIndexes
 from .infer import Seen, Summarizer, infer, merge
-from .locate import FLAGS, IN_LISTS, MAX_COUNT, PRESENT, Keys, keys_in, locate
+from .locate import FLAGS, IN_LISTS, MAX_COUNT, PRESENT, Keys, Located, keys_in, locate
 
 _INDEX_VERSION = 1
 _SAMPLED_FOR_NAMES = 64
@@ -37,6 +37,9 @@ class TFRecordSource(FileSource):
 
     format = "TFRecord"
     has_checksums = True
+
+    gives_examples = True
+    """False for a format that is stored as Examples but gives other records, so that it has no use for payloads."""
 
     def __init__(
         self,
@@ -54,10 +57,11 @@ class TFRecordSource(FileSource):
         cls,
         files: Files,
         features: FeatureSpec = None,
+        *,
         raw: bool = False,
         skip_damaged: int = 0,
-        storage_options: Any = None,
         index: Files | None = None,
+        storage_options: Mapping[str, object] | None = None,
     ) -> TFRecordSource:
         if raw and features is not None:
             raise ValueError("raw=True gives each payload undecoded, so it takes no features")
@@ -76,11 +80,11 @@ class TFRecordSource(FileSource):
         return None if self.request.rest else sorted(name for name, given in self.request.named.items() if not given)
 
     @property
-    def index_key(self) -> Any:
+    def index_key(self) -> object:
         return "tfrecord", _INDEX_VERSION, self._to_infer, self.skip_damaged, self._given and self._given.key
 
     @property
-    def saved_keys(self) -> Sequence[Any]:
+    def saved_keys(self) -> Sequence[object]:
         """An index that has inferred every feature serves any request."""
         every = ("tfrecord", _INDEX_VERSION, None, self.skip_damaged, None)
         return [] if self._given else [self.index_key] + [every] * (self._to_infer is not None)
@@ -97,7 +101,7 @@ class TFRecordSource(FileSource):
     def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
         wanted = self._to_infer
         summarizer = None if wanted == [] else Summarizer(file.path, wanted, self._known_keys)
-        offsets, damaged, end, digest = [], list[Any](), 0, 0
+        offsets, damaged, gaps, end, digest = [], list[Any](), [], 0, 0
         count, largest, check_payloads = 0, 0, bool(summarizer or self.skip_damaged)
         for found in framing.scan(stream, file.path, check_payloads, resume=bool(self.skip_damaged)):
             if isinstance(found, framing.Damage):
@@ -105,6 +109,7 @@ class TFRecordSource(FileSource):
                     raise found.error
                 self.check_damage(len(damaged) + 1, found.error)
                 damaged.append([f"{found.error} ({found.size} bytes left out)", found.size if found.is_stretch else 0])
+                gaps.append([count, found.is_stretch])
                 continue
             if self.skip_damaged:
                 largest = max(largest, int(np.diff(found.offsets, append=found.end).max()))
@@ -119,6 +124,8 @@ class TFRecordSource(FileSource):
         # A stretch without framing counts as the fewest records that it can have held.
         damaged = [[message, max(size // max(largest, framing.HEADER), 1)] for message, size in damaged]
         summary = {"features": summarizer.summary() if summarizer else [], "damaged": damaged}
+        if gaps:  # For each damage, the intact records before it, and whether its count is only an estimate.
+            summary["gaps"] = gaps
         scanned = FileScan(np.concatenate([*offsets, [end]]), f"{digest:x}-{end}", summary)
         if self._given and most is None:
             self._given.check(file, scanned.offsets)
@@ -174,7 +181,7 @@ class TFRecordSource(FileSource):
         return {}
 
     def undecoded(self) -> Source | None:
-        return TFRecordSource(self.files, None, self.skip_damaged) if type(self) is TFRecordSource else None
+        return TFRecordSource(self.files, None, self.skip_damaged) if self.gives_examples else None
 
     def load_cut(self, ask: Ask) -> Columns:
         ids, _, names, cut = ask
@@ -189,12 +196,10 @@ class TFRecordSource(FileSource):
         feature = self.features.get(name)
         if not (feature and feature.encoding and feature.shape[:1] == (None,) and self.step_size(name)):
             return super().scan_lengths(name)
-        keys = Keys.for_names([name])
+        return (self._located(ids, [name]).spans[:, 0, 1] & 0xFFFFFFFF for ids in self.blocks(f"Measuring {name!r}"))
 
-        def count(ids: np.ndarray) -> np.ndarray:
-            return self.placing(ids, lambda: locate(self._payloads(ids), keys).spans[:, 0, 1] & 0xFFFFFFFF)
-
-        return map(count, self.blocks(f"Measuring {name!r}"))
+    def _located(self, ids: np.ndarray, names: list[str]) -> Located:
+        return self.placing(ids, lambda: locate(self._payloads(ids), Keys.for_names(names)))
 
     def _payloads(self, ids: np.ndarray) -> Blobs:
         if not self._given:
@@ -234,10 +239,7 @@ class TFRecordSource(FileSource):
     def _first_without(self, names: list[str], shows: Callable[[np.ndarray], np.ndarray]) -> str | None:
         """The first of the features for which no block of records `shows` anything in the totals of `locate`."""
         for ids in self.blocks("Looking for features") if names else ():
-            try:
-                shown = shows(locate(self._payloads(ids), Keys.for_names(names)).totals)
-            except RowError as error:
-                raise error.at(self.place(int(ids[error.row]))) from None
+            shown = shows(self._located(ids, names).totals)
             if not (names := [name for name, found in zip(names, shown) if not found]):
                 break
         return names[0] if names and len(self) else None
