@@ -12,6 +12,7 @@ import zipfile
 
 import fsspec
 import pytest
+from botocore.exceptions import NoCredentialsError
 from moto.server import ThreadedMotoServer
 from storage_support import FEATURES, our_threads, peak_size, read, wait_until, write_files
 from support import ROOT, free_port
@@ -20,7 +21,8 @@ from torch.utils.data import DataLoader
 import torchrec_io as rio
 from torchrec_io.storage import staging
 from torchrec_io.storage.paths import find_files
-from torchrec_io.storage.remote import shown
+from torchrec_io.storage.remote import retrying, shown
+from torchrec_io.storage.stores import Location
 
 SECRET = "s3cr3t-t0ken"
 
@@ -376,3 +378,15 @@ def test_text_files_read_from_a_url(data, server):
 def test_the_image_classification_example_learns_from_a_bucket(bucket, s3_options):
     main = runpy.run_path(str(ROOT / "examples" / "image_classification.py"))["main"]
     assert main(["--images", "192", "--url", bucket(), "--storage-options", json.dumps(s3_options)]) > 0.9
+
+
+def test_missing_credentials_are_not_tried_again():
+    tries = []
+
+    def request():
+        tries.append(None)
+        raise NoCredentialsError
+
+    with pytest.raises(PermissionError, match="memory://data: NoCredentialsError"):
+        retrying(Location("memory://data", {}), request)
+    assert len(tries) == 1

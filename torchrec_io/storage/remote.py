@@ -6,6 +6,7 @@ import hashlib
 import io
 import random
 import re
+import sys
 import tempfile
 import time
 import uuid
@@ -24,6 +25,11 @@ ATTEMPTS = 9
 FIRST_PAUSE = 0.1
 _FIRST_REQUEST = 64 << 10
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError, ValueError, TypeError)
+_NO_CREDENTIALS = (
+    ("botocore.exceptions", "NoCredentialsError"),
+    ("botocore.exceptions", "PartialCredentialsError"),
+    ("google.auth.exceptions", "DefaultCredentialsError"),
+)
 _UNSTAMPED = "unstamped-"
 _USER = re.compile(r"(?<=://)(?:[^/\s]*@|[^/\s:]*:(?!\d*/)[^\s@]*@)")
 _QUERY = re.compile(r"(https?://[^?\s]*)\?(?:(?!::)[^\s'\"])*")
@@ -45,7 +51,7 @@ def retrying(location: Location, request: Callable[[], T]) -> T:
         except Exception as error:
             # A library's exception may carry the request, so only its scrubbed words are kept.
             kind: type[Exception] = next((kind for kind in _LASTING if isinstance(error, kind)), ConnectionError)
-            if "Credentials" in type(error).__name__ or getattr(error, "status", None) in (401, 403):
+            if _is_refusal(error):
                 kind = PermissionError
             cause = _scrubbed(f"{type(error).__name__}: {error}", location)
         if kind is not ConnectionError:
@@ -53,6 +59,12 @@ def retrying(location: Location, request: Callable[[], T]) -> T:
         if attempt < ATTEMPTS:
             time.sleep(FIRST_PAUSE * 2 ** (attempt - 1) * _JITTER.uniform(0.5, 1))
     raise ConnectionError(f"{printable(shown(location.url))}: gave up after {ATTEMPTS} tries; the last: {cause}")
+
+
+def _is_refusal(error: Exception) -> bool:
+    """A client that has not been imported cannot have raised it, so none is imported here."""
+    kinds = tuple(getattr(sys.modules[module], name) for module, name in _NO_CREDENTIALS if module in sys.modules)
+    return isinstance(error, kinds) or getattr(error, "status", None) in (401, 403)
 
 
 def _scrubbed(text: str, location: Location) -> str:
