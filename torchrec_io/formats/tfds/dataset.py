@@ -1,7 +1,8 @@
 """The dataset over a TensorFlow Datasets directory."""
 
 from ...dataset.base import Dataset
-from ..options import init_from
+from ...sources.base import Source
+from ..options import options_of
 from .source import TFDSSource
 
 
@@ -32,4 +33,6 @@ class TFDSDataset(Dataset):
     {'label': tensor([3, 4, 5])}
     """
 
-    __init__ = init_from(TFDSSource.open)
+    @options_of(TFDSSource.open)
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)

@@ -1,7 +1,8 @@
 """The dataset over TFRecord files."""
 
 from ...dataset.base import Dataset
-from ..options import init_from
+from ...sources.base import Source
+from ..options import options_of
 from .source import TFRecordSource
 
 
@@ -23,4 +24,6 @@ class TFRecordDataset(Dataset):
     (6, {'label': tensor([0, 1, 2, 3])})
     """
 
-    __init__ = init_from(TFRecordSource.open)
+    @options_of(TFRecordSource.open)
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
