@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import BinaryIO, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -16,13 +16,13 @@ from ..errors import CorruptRecordError, Place, RecordError, RowError
 from ..plan.order import Layout
 from ..sources.base import Fetcher, Origin, Source
 from ..storage import cache
-from ..storage.index import FileScan, Index, is_at_hand, is_quick_to_open
+from ..storage.index import Format, Index, is_at_hand, is_quick_to_open
 from ..storage.paths import DataFile
 
 T = TypeVar("T")
 
 
-class FileSource(Origin):
+class FileSource(Origin, Format):
     """Gives a format sharding, shuffling, resume, compression, URLs and previews, if it can find its records.
 
     A format supplies `index_key`, `compression`, `scan`, `features` and `decode`.
@@ -42,62 +42,14 @@ class FileSource(Origin):
     {'word': tensor([7, 8, 9])}
     """
 
-    has_checksums = False
-    """Whether `decode` notices any damage. If not, a copy in the cache is checked before it is first used."""
-
     skip_damaged = 0
     """How many records `scan` may leave out. Its summary then lists `[message, records]` under `"damaged"`."""
-
-    seeks = False
-    """Whether `scan` jumps about in its stream. The files are then never compressed."""
-
-    width = 1
-    """How many parts, which may lie apart, make a record."""
 
     def __init__(self, files: Sequence[DataFile]) -> None:
         super().__init__()
         self.files = list(files)
         self.sampled: int | None = None
         """For a preview, how many records it was asked to have."""
-
-    @property
-    @abstractmethod
-    def index_key(self) -> object:
-        """The format, its version and every option that `scan` depends on."""
-
-    @property
-    def saved_keys(self) -> Sequence[object]:
-        """The `index_key`s whose saved indexes will do, best first."""
-        return [self.index_key]
-
-    @property
-    def parts(self) -> Sequence[int]:
-        """The parts of a record that `decode` reads."""
-        return range(self.width)
-
-    @property
-    def used_bytes(self) -> int:
-        """The stored bytes that a scan has to cover."""
-        return sum(file.size for file in self.files)
-
-    def accepts_saved(self, file: DataFile, saved: str) -> bool:
-        """False if the format can tell at once that the digest of a saved scan is that of another file."""
-        return True
-
-    def known_scan(self, file: DataFile) -> FileScan | None:
-        """What `scan` would give for an uncompressed file, if the format can tell without reading it through."""
-        return None
-
-    @abstractmethod
-    def compression(self, file: DataFile) -> str | None:
-        """`"gzip"`, `"zlib"` or None, by the file's content."""
-
-    @abstractmethod
-    def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
-        """One pass over a file's plain bytes. It runs in a thread, and its result is cached.
-
-        For a preview, it may stop once it has `most` records.
-        """
 
     @abstractmethod
     def decode(self, ids: np.ndarray, names: Sequence[str]) -> Columns:
@@ -129,13 +81,13 @@ class FileSource(Origin):
 
     @lazy
     def index(self) -> Index:
-        return Index.of(self.files, self) if self.sampled is None else Index.of_start(self.files, self, self.sampled)
+        return Index.of(self) if self.sampled is None else Index.of_start(self, self.sampled)
 
     def preview(self, count: int) -> Source:
         """Unless the index is there or quick to build, the start of the data, with features inferred from it alone."""
         if self.sampled is not None and count <= self.sampled:
             return self
-        if ("index" in vars(self) and is_at_hand(self.files)) or is_quick_to_open(self.files, self):
+        if ("index" in vars(self) and is_at_hand(self.files)) or is_quick_to_open(self):
             return self
         start = self.remade(sampled=count)
         if "index" in vars(self):
@@ -144,7 +96,7 @@ class FileSource(Origin):
 
     def save_index(self) -> list[str]:
         """Write the index beside the data, where other machines will find it, and return the paths written."""
-        return Index.of(self.files, self, use_saved=False).save(self.index_key)
+        return Index.of(self, use_saved=False).save(self.index_key)
 
     @property
     def fetcher(self) -> Fetcher:

@@ -157,7 +157,7 @@ class Reader:
             with self._files[file].open() if held is None else io.BytesIO(held) as stream:
                 for i in np.flatnonzero(files == file).tolist():
                     stream.seek(int(starts[i]))
-                    if stream.readinto(buffer[bounds[i] : bounds[i + 1]].data) < sizes[i]:  # type: ignore[attr-defined]
+                    if stream.readinto(buffer[bounds[i] : bounds[i + 1]].data) < sizes[i]:
                         raise self._files[file].changed(stream.seek(0, io.SEEK_END))
         return Blobs(buffer, bounds[:-1], bounds[1:])
 

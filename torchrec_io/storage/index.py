@@ -7,9 +7,10 @@ import hashlib
 import io
 import itertools
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -59,53 +60,79 @@ class FileScan(NamedTuple):
     runs: Sequence[int] | None = None
 
 
-class Format(Protocol):
-    """The part of `FileSource` that builds an index."""
+class Format(ABC):
+    """The part of `FileSource` that tells how to index its files."""
 
-    has_checksums: bool
-    seeks: bool
-    width: int
+    files: Sequence[DataFile]
 
-    @property
-    def parts(self) -> Sequence[int]: ...
+    has_checksums = False
+    """Whether `decode` notices any damage. If not, a copy in the cache is checked before it is first used."""
 
-    @property
-    def used_bytes(self) -> int: ...
+    seeks = False
+    """Whether `scan` jumps about in its stream. The files are then never compressed."""
 
-    @property
-    def index_key(self) -> Any: ...
+    width = 1
+    """How many parts, which may lie apart, make a record."""
 
     @property
-    def saved_keys(self) -> Sequence[Any]: ...
+    @abstractmethod
+    def index_key(self) -> object:
+        """The format, its version and every option that `scan` depends on."""
 
-    def accepts_saved(self, file: DataFile, saved: str) -> bool: ...
+    @property
+    def saved_keys(self) -> Sequence[object]:
+        """The `index_key`s whose saved indexes will do, best first."""
+        return [self.index_key]
 
-    def known_scan(self, file: DataFile) -> FileScan | None: ...
+    @property
+    def parts(self) -> Sequence[int]:
+        """The parts of a record that `decode` reads."""
+        return range(self.width)
 
-    def compression(self, file: DataFile) -> str | None: ...
+    @property
+    def used_bytes(self) -> int:
+        """The stored bytes that a scan has to cover."""
+        return sum(file.size for file in self.files)
 
-    def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan: ...
+    def accepts_saved(self, file: DataFile, saved: str) -> bool:
+        """False if the format can tell at once that the digest of a saved scan is that of another file."""
+        return True
+
+    def known_scan(self, file: DataFile) -> FileScan | None:
+        """What `scan` would give for an uncompressed file, if the format can tell without reading it through."""
+        return None
+
+    @abstractmethod
+    def compression(self, file: DataFile) -> str | None:
+        """`"gzip"`, `"zlib"` or None, by the file's content."""
+
+    @abstractmethod
+    def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
+        """One pass over a file's plain bytes. It runs in a thread, and its result is cached.
+
+        For a preview, it may stop once it has `most` records.
+        """
 
 
 class Index:
     """Finds records by number. Those that lie end to end are a run, and most files are one run.
 
     Args:
-        notes: one for each file.
+        notes: one for each of the format's files, or for just the first few.
         offsets: those of each file in turn, or a function that gives those of one when it is first reached.
         held: as `Reader` takes it.
     """
 
     def __init__(
         self,
-        files: Sequence[DataFile],
         form: Format,
         notes: list[Any],
         offsets: np.ndarray | Callable[[int], np.ndarray],
         held: Sequence[bytes | None] = (),
     ) -> None:
-        self.files, self._notes, self._offsets = files, notes, offsets
-        self._width, self._parts = form.width, form.parts
+        self.files = files = form.files[: len(notes)]
+        self._notes, self._offsets = notes, offsets
+        self._width, self._parts = form.width, np.array(form.parts or [0], np.int64)
         self.compressions: list[str | None] = [note["compression"] for note in notes]
         self.counts = np.array([note["count"] for note in notes], np.int64)
         self.sizes = np.array([note["size"] for note in notes], np.int64)
@@ -125,16 +152,16 @@ class Index:
         self.reader = Reader(files, self.compressions, self.sizes.tolist(), mean_range, crcs, verify, held)
 
     @classmethod
-    def of(cls, files: Sequence[DataFile], form: Format, use_saved: bool = True) -> Index:
+    def of(cls, form: Format, use_saved: bool = True) -> Index:
         """Built in parallel, once for all processes that share the cache, and again when a file changes."""
-        notes, arrays = _Build(files, form, use_saved).run()
-        return cls(files, form, notes, arrays["offsets"])
+        notes, arrays = _Build(form, use_saved).run()
+        return cls(form, notes, arrays["offsets"])
 
     @classmethod
-    def of_start(cls, files: Sequence[DataFile], form: Format, count: int) -> Index:
+    def of_start(cls, form: Format, count: int) -> Index:
         """The index of at least the first `count` records. It caches nothing, and holds what it reads through."""
         notes, offsets, held = [], [], []
-        for file in files:
+        for file in form.files:
             with open_with_start(file, whole=False) as (file, stored):
                 compression, start = form.compression(file), io.BytesIO()
                 tee = Tee(inflated(stored, file.path, compression), start.write)
@@ -144,15 +171,13 @@ class Index:
             held.append(None if form.seeks else start.getvalue())
             if (count := count - notes[-1]["count"]) <= 0:
                 break
-        return cls(files[: len(notes)], form, notes, np.concatenate(offsets, dtype=np.int64), held)
+        return cls(form, notes, np.concatenate(offsets, dtype=np.int64), held)
 
     @classmethod
-    def of_counts(
-        cls, files: Sequence[DataFile], form: Format, counts: Sequence[int], load: Callable[[int], np.ndarray]
-    ) -> Index:
+    def of_counts(cls, form: Format, counts: Sequence[int], load: Callable[[int], np.ndarray]) -> Index:
         """For uncompressed files of known counts, none of which is opened until it is reached."""
         note = {"compression": None, "digest": "", "summary": None}
-        return cls(files, form, [{**note, "count": n, "size": file.size} for file, n in zip(files, counts)], load)
+        return cls(form, [{**note, "count": n, "size": file.size} for file, n in zip(form.files, counts)], load)
 
     def each_summary(self) -> Iterator[Any]:
         """They are kept as text: as objects, those of many files would keep the garbage collector busy."""
@@ -163,7 +188,7 @@ class Index:
 
     def ranges(self, ids: np.ndarray, parts: Sequence[int] | None = None) -> Ranges:
         """The file, start and size of each record, for each of `parts` in turn: by default, those that are read."""
-        ids, wanted = np.ascontiguousarray(ids, np.int64), np.array(parts or self._parts, np.int64)
+        ids, wanted = np.ascontiguousarray(ids, np.int64), np.array(parts, np.int64) if parts else self._parts
         files, starts, sizes = np.empty((3, len(wanted) * len(ids)), np.int64)
         runs = self._run_firsts, self._run_files, self._tables.places.reshape(-1), self._width
         while (status := _look_up(*runs, ids, wanted, files, starts, sizes)) == _NOT_LOADED:
@@ -200,10 +225,10 @@ class Index:
         return saved.save(key, self.files, self._notes, np.split(self._offsets, edges[1:-1]), self._width)
 
 
-def is_quick_to_open(files: Sequence[DataFile], form: Format) -> bool:
+def is_quick_to_open(form: Format) -> bool:
     """Whether the index, and then any record, can be had without scanning much or fetching anything."""
-    small = len(files) <= _QUICK_FILES and form.used_bytes <= _QUICK_BYTES
-    return is_at_hand(files) and (small or _entry(files, form).exists())
+    small = len(form.files) <= _QUICK_FILES and form.used_bytes <= _QUICK_BYTES
+    return is_at_hand(form.files) and (small or _entry(form).exists())
 
 
 def is_at_hand(files: Sequence[DataFile]) -> bool:
@@ -211,8 +236,8 @@ def is_at_hand(files: Sequence[DataFile]) -> bool:
     return all(not file.is_remote or staged_path(file).exists() for file in files)
 
 
-def _entry(files: Sequence[DataFile], form: Format, *more: Any) -> Path:
-    return cache.entry("index", form.index_key, list(files), *more)
+def _entry(form: Format, *more: Any) -> Path:
+    return cache.entry("index", form.index_key, list(form.files), *more)
 
 
 def _note(found: FileScan, compression: str | None, size: int, crc: int | None) -> dict[str, Any]:
@@ -225,17 +250,17 @@ def _note(found: FileScan, compression: str | None, size: int, crc: int | None) 
 class _Build:
     """Processes claim the large files one by one, and then one of them joins all the files' indexes."""
 
-    def __init__(self, files: Sequence[DataFile], form: Format, use_saved: bool) -> None:
-        self._files, self._form, self._use_saved = files, form, use_saved
+    def __init__(self, form: Format, use_saved: bool) -> None:
+        self._files, self._form, self._use_saved = form.files, form, use_saved
         self._claimed: dict[DataFile, Arrays] = {}  # In case a small cache drops them before they are joined.
         self._held = 0
 
     def run(self) -> Arrays:
-        path = _entry(self._files, self._form)
+        path = _entry(self._form)
         keys = self._form.saved_keys if self._use_saved and not path.exists() else ()
         self._saved = saved.Saved(keys, self._files, self._form.width)
         if self._saved.sources:  # Another saved index gives another entry.
-            path = _entry(self._files, self._form, self._saved.sources)
+            path = _entry(self._form, self._saved.sources)
         with progress_bar("Indexing", sum(file.size for file in self._files), "B") as self._progress:
             if not path.exists():
                 threads = REQUESTS if any(file.is_remote for file in self._files) else min(usable_cores(), 16)

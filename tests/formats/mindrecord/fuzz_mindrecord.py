@@ -128,6 +128,7 @@ def fuzz(folder, seed, inputs=None, seconds=None, watch=lambda: None):
         watch()
         try:
             source = MindRecordSource(find_shards(path), Request({}, True)).remade(sampled=1 << 62)
+            source.skipping(rng.choice([0, 0, 1000]))
             names = [name for name in source.features if rng.random() < 0.8] or None
             assert len(to_records(source.read(np.arange(len(source))[::-1], names))) == len(source)
             counts["read"] += 1

@@ -217,6 +217,7 @@ def test_a_cut_file(tmp_path):
         MindRecordDataset(path)
 
 
+@pytest.mark.filterwarnings("ignore:left out")
 def test_fuzz(tmp_path):
     counts = fuzz(tmp_path, seed=0, inputs=1200)
     assert counts["read"] > 50 and counts["refused"] > 300

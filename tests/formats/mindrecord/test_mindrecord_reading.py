@@ -166,6 +166,11 @@ def test_shuffled_batches_on_two_ranks(workers, tmp_path):
     assert sorted(seen) == list(range(3000)) != seen
 
 
+def test_only_features_that_are_not_stored(tmp_path):
+    ds = MindRecordDataset(write(tmp_path / "a", rows(3000))[0], {"other": Feature("int64", default=7)})
+    assert [batch["other"].tolist() for batch in ds.shuffle().batch(3000)] == [[7] * 3000]
+
+
 def test_fingerprint_follows_content(tmp_path):
     paths = [write(tmp_path / name / "a", rows(9, start))[0] for name, start in zip("xyz", (450, 450, 900))]
     first, copy, other = (MindRecordSource.open(path).fingerprint for path in paths)

@@ -61,8 +61,8 @@ class Pages:
                 continue
             start, step = 0, _WINDOW * (stop - first) // int((offsets[-1] - offsets[0]).sum() + 1) + 1
             for at in range(0, stop - first, step):
-                for row, error in self._faults(offsets[at : at + step + 1], first + at):
-                    leave_out(error, 1)
+                for row, fault in self._faults(offsets[at : at + step + 1], first + at):
+                    leave_out(fault, 1)
                     yield offsets[start : row - first + 1]
                     start = row - first + 1
             yield offsets[start:]

@@ -66,7 +66,7 @@ class Shards(TFRecordSource):
         if not self._is_lazy:
             return super().index
         counts = self.counts.tolist()
-        return Index.of_counts(self.files, self, counts, functools.partial(_offsets, self.files, counts))
+        return Index.of_counts(self, counts, functools.partial(_offsets, self.files, counts))
 
     def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
         """The metadata's count tells how many records a stretch without framing held, or a cut end."""
