@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from ._compat.callers import is_lightning_saving, is_peek
 from ._support.arguments import whole_number
+from ._support.threads import map_ahead
 from .dataset.base import Dataset
 from .features import as_names
 from .plan.permute import key_of
@@ -24,7 +25,6 @@ from .runtime.iterator import Block, Blocks, Progress, items_of, read_blocks
 from .runtime.passes import Choice, Passes
 from .runtime.pipeline import Pipeline
 from .runtime.starting import Start, chain_of, length_of
-from .runtime.threads import map_ahead
 from .runtime.transport import seal_results
 from .runtime.watching import Unwatched
 

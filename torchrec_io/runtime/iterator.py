@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from .._support.threads import map_ahead
 from ..plan.plan import Turns, Work
 from ..plan.position import Position
 from ..plan.steps import Share
 from .lookahead import Lookahead
 from .pacing import Pacer
 from .pipeline import FromColumns, Make, Pipeline
-from .threads import map_ahead
 
 _STEPS_TO_A_DEVICE = 8
 
