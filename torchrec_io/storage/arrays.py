@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +37,16 @@ def write_arrays(out: Any, note: Any, arrays: Mapping[str, np.ndarray | Iterable
     footer = json.dumps([note, lengths]).encode()
     footer += len(footer).to_bytes(8, "little")
     out.write(footer + isal_zlib.crc32(footer, crc).to_bytes(4, "little") + _MAGIC)
+
+
+def made_once(path: Path, lock: AbstractContextManager[Any], make: Callable[[], None]) -> Arrays:
+    """The content of the file. If it is absent or damaged, whoever gets the lock first makes it for all."""
+    if found := read_arrays(path):
+        return found
+    with lock:
+        while not (found := read_arrays(path)):
+            make()
+    return found
 
 
 def read_arrays(path: Path, size: int | None = None) -> Arrays | None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import platformdirs
 
-from .arrays import Arrays, read_arrays, write_arrays
+from .arrays import Arrays, made_once, write_arrays
 from .locks import locked
 from .scratch import user_temp_directory
 
@@ -204,14 +204,12 @@ def arrays(path: Path, build: Callable[[], tuple[Any, Any]], wait: bool = True) 
 
     Without `wait`, raises `BlockingIOError` if another process is building it.
     """
-    while not (touch(path) and (found := read_arrays(path))):
-        with lock(path, wait):
-            if found := read_arrays(path):
-                break
-            note, content = build()
-            with writing(path) as out:
-                write_arrays(out, note, content)
-                out.publish()
-            if found := read_arrays(path):
-                break
-    return found
+
+    def make() -> None:
+        note, content = build()
+        with writing(path) as out:
+            write_arrays(out, note, content)
+            out.publish()
+
+    touch(path)
+    return made_once(path, lock(path, wait), make)

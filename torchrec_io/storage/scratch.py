@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import read_arrays, write_arrays
+from .arrays import made_once, write_arrays
 from .locks import locked
 
 
@@ -98,10 +98,12 @@ class Memo:
     def get(self, key: Any, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
         """`compute` gives int64 arrays by name, each whole or in pieces."""
         if key not in self._known:
-            with self._scratch.locked(hashlib.sha256(repr(key).encode()).hexdigest()[:16]) as path:
-                while (found := read_arrays(path)) is None:
-                    arrays = compute()
-                    with open(path, "wb") as out:
-                        write_arrays(out, None, arrays)
-            self._known[key] = found.arrays
+            path = self._scratch.path(hashlib.sha256(repr(key).encode()).hexdigest()[:16])
+
+            def make() -> None:
+                arrays = compute()
+                with open(path, "wb") as out:
+                    write_arrays(out, None, arrays)
+
+            self._known[key] = made_once(path, self._scratch.locked(path.name), make).arrays
         return self._known[key]
