@@ -5,7 +5,10 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support import framed, write_numbered
+
+from torchrec_io import TFRecordWriter
 
 
 def test_every_damaged_record_is_reported(run):
@@ -63,6 +66,16 @@ def test_salvage_loses_no_file(run):
     assert "no record is intact" in run("salvage", "junk", path, "--overwrite", code=1).stderr
     assert "one file" in run("salvage", "part-*", "out", code=1).stderr
     assert {name: Path(name).read_bytes() for name in os.listdir()} == before
+
+
+@pytest.mark.parametrize("given", ["x-00000-of-00002", "link"])
+def test_salvage_refuses_a_name_whose_older_shard_is_its_input(given, run):
+    with TFRecordWriter("x", 2) as writer:
+        writer.write_batch([b"a", b"b"])
+    os.symlink("x-00000-of-00002", "link")
+    assert "would replace" in run("salvage", given, "x", "--overwrite", code=1).stderr
+    assert sorted(os.listdir()) == ["link", "x-00000-of-00002", "x-00001-of-00002"]
+    assert run("salvage", given, "other/x", "--overwrite", "--json").lines[0]["intact_records"] == 1
 
 
 def test_verify_decodes_the_formats_that_have_no_checksum(run):

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import sys
-import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +13,13 @@ import numpy as np
 
 from .._support.machine import usable_cores
 from .._support.progress import progress_bar
+from .._support.threads import Background
 from ..errors import CorruptRecordError, Place, RecordError
 from ..explore.overview import files_of
 from ..explore.tables import counted
 from ..formats.files import FileSource
 from ..formats.tfrecord import framing
+from ..formats.tfrecord.output import would_replace
 from ..formats.tfrecord.writer import TFRecordWriter
 from ..sources.base import Source
 from ..storage.compression import open_plain
@@ -79,23 +78,18 @@ def verify(given: Input, as_json: bool) -> None:
 
 def _check_frames(files: Sequence[DataFile]) -> Findings:
     """Check both CRCs of every record of TFRecord files, several files at a time. It needs no index or cache."""
-    stop, total = threading.Event(), Findings()
+    background, total = Background(min(usable_cores(), 16)), Findings()
 
     def check(file: DataFile) -> Findings:
         found = Findings()
         for _ in _intact_chunks(file, found, progress):
-            if stop.is_set():
+            if background.stopped:
                 break
         return found
 
-    pool = ThreadPoolExecutor(min(usable_cores(), 16))
-    with progress_bar("Verifying", sum(file.size for file in files), "B") as progress:
-        try:
-            for found in pool.map(check, files):
-                total.add(found)
-        finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
+    with progress_bar("Verifying", sum(file.size for file in files), "B") as progress, background:
+        for job in [background.submit(check, file) for file in files]:
+            total.add(job.result())
     return total
 
 
@@ -106,9 +100,7 @@ def _check_records(source: Source) -> Findings:
         _ = len(source), source.features
     except RecordError as error:
         for file in source.files if isinstance(source, FileSource) and source.files[1:] else ():
-            alone = copy.copy(source)
-            vars(alone)["files"] = [file]
-            found.add(_check_records(alone))
+            found.add(_check_records(source.remade(files=[file])))
         found.faults = found.faults or [(error, None)]
         return found
 
@@ -132,8 +124,9 @@ def salvage(spelled: str, storage_options: dict[str, Any], target: Target, as_js
     file, *others = find_files(spelled, storage_options=storage_options)
     if others:
         raise ValueError(f"salvage takes one file, and {1 + len(others)} match")
-    if os.path.realpath(target.path) == os.path.realpath(file.path):
-        raise ValueError("salvage writes a new file and keeps the damaged one; choose another name")
+    if would_replace(target.path, file.path):
+        cause = f"salvage keeps the damaged file, but writing {target.path!r} would replace {near(file.path)!r}"
+        raise ValueError(f"{cause}; choose another name")
     found = Findings()
     with (
         TFRecordWriter(target.path, compression=target.compression, overwrite=target.overwrite) as writer,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -54,32 +55,28 @@ def ark_to_records(
         if path and os.path.realpath(path) in inputs:
             raise ValueError(f"{path!r} is an input, so it cannot be written; choose another `out`")
     transcripts = {} if lines is None else _transcripts(lines)
-    text, done, depth = PendingFiles([text_path] if text_path else [], overwrite), dict[str, Place](), 0
-    try:
-        with (
-            open_writer(f"{prefix}.records", compression, overwrite) as writer,
-            progress_bar("Converting", len(transcripts) or None, " utterances") as progress,
-        ):
-            for key, matrix, place in (entry for archive in archives for entry in read_archive(archive)):
-                if done.setdefault(key, place) is not place:
-                    raise RecordError(f"utterance {key!r} is also at {done[key]}", place)
-                if lines and key not in transcripts:
-                    raise RecordError(f"utterance {key!r} has no transcript{_unused(transcripts, done)}", place)
-                try:
-                    writer.write(as_record(as_matrix(matrix, depth), key))
-                except SchemaError as error:
-                    raise SchemaError(f"utterance {key!r}: {error.cause}", place) from None
-                depth = matrix.shape[1] if len(matrix) else depth
-                progress.update()
-            if lines:
-                if spare := [key for key in transcripts if key not in done]:
-                    cause = f"utterance {spare[0]!r} is in no archive ({len(spare)} of the transcripts are in none)"
-                    raise RecordError(cause, lines.place(transcripts[spare[0]][0]))
-                text.append(0, "".join(f"{transcripts[key][1]}\n" for key in done).encode())
-        if text_path:
-            text.publish()
-    finally:
-        text.discard()
+    done, depth = dict[str, Place](), 0
+    with (
+        PendingFiles([text_path], overwrite) if text_path else contextlib.nullcontext() as text,
+        open_writer(f"{prefix}.records", compression, overwrite) as writer,
+        progress_bar("Converting", len(transcripts) or None, " utterances") as progress,
+    ):
+        for key, matrix, place in (entry for archive in archives for entry in read_archive(archive)):
+            if done.setdefault(key, place) is not place:
+                raise RecordError(f"utterance {key!r} is also at {done[key]}", place)
+            if lines and key not in transcripts:
+                raise RecordError(f"utterance {key!r} has no transcript{_unused(transcripts, done)}", place)
+            try:
+                writer.write(as_record(as_matrix(matrix, depth), key))
+            except SchemaError as error:
+                raise SchemaError(f"utterance {key!r}: {error.cause}", place) from None
+            depth = matrix.shape[1] if len(matrix) else depth
+            progress.update()
+        if lines and text:
+            if spare := [key for key in transcripts if key not in done]:
+                cause = f"utterance {spare[0]!r} is in no archive ({len(spare)} of the transcripts are in none)"
+                raise RecordError(cause, lines.place(transcripts[spare[0]][0]))
+            text.write("".join(f"{transcripts[key][1]}\n" for key in done).encode())
     return Converted(writer.path, text_path, len(done))
 
 

@@ -60,14 +60,10 @@ class DataFile:
 
     def write_sibling(self, name: str, write: Callable[[BinaryIO], None]) -> str:
         """Make or replace a file in the same folder, and return its path."""
-        pending = PendingFiles([os.path.join(os.path.dirname(self.path), name)], overwrite=True)
-        try:
-            with open(pending.parts[0], "wb") as out:
-                write(out)
-            pending.publish()
-        finally:
-            pending.discard()
-        return pending.paths[0]
+        path = os.path.join(os.path.dirname(self.path), name)
+        with PendingFiles([path], overwrite=True) as pending, open(pending.parts[0], "wb") as out:
+            write(out)
+        return path
 
     def open(self, whole: bool = False) -> BinaryIO:
         """The stored bytes, seekable. `whole` says that all of them will be read."""

@@ -16,6 +16,7 @@ from .remote import RemoteFile, retrying, shown
 from .sets import Found, check_sets, refuse_missing
 from .sides import NOT_DATA, Sides
 from .stores import Entry, Info, Location, locate
+from .swap import is_left_over
 
 Files: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
@@ -79,14 +80,14 @@ def is_url(spelled: str) -> bool:
 def _expand(spelled: str, sides: Sides) -> Found:
     if os.path.isdir(spelled):
         with os.scandir(spelled) as listing:
-            folders = {item.path: item.is_dir() for item in listing}
+            folders = {item.path: item.is_dir() for item in listing if not is_left_over(item.path)}
         return Found(_data_among(folders, spelled, sides, DataFile.at), spelled, "*")
     if os.path.lexists(spelled):
         return Found([DataFile.at(spelled)], spelled)
     if names := _shards(spelled):
         refuse_missing(spelled, len(names), [name for name in names if not os.path.exists(name)])
         return Found(list(map(DataFile.at, names)), spelled)
-    folders = {path: os.path.isdir(path) for path in glob.glob(spelled, recursive=True)}
+    folders = {path: os.path.isdir(path) for path in glob.glob(spelled, recursive=True) if not is_left_over(path)}
     if not folders and glob.glob(glob.escape(spelled) + "-00000-of-*"):
         raise FileNotFoundError(f"no file matches {spelled!r}; for its shards, use {spelled + '-*'!r}")
     files = _data_among(folders, spelled, sides.unless_asked(spelled), DataFile.at)

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from .arrays import read_arrays, write_arrays
 from .atomic import PendingFiles
+from .backlog import Backlog
 from .datafile import DataFile
+from .swap import swap
 
 _CHECKSUMS = (".{}.crc", "{}.crc", "{}.md5", "{}.sha256")
 _OFFSET_LISTS = ("{}.idx", "{}.index", "{}.tfindex", "{}.tfidx")
@@ -19,13 +21,40 @@ _OFFSET_LIST = re.compile(rb"\d+ \d+\r?(\n|$)|$")
 
 
 class PendingSet(PendingFiles):
-    """Files of one folder. `find_older` picks, from the names in it, the files of any set of the same name."""
+    """Files of one folder, which replace an older set all at once, even across a crash.
+
+    `find_older` picks, from the names in the folder, the files of any set of the same name.
+    """
 
     def __init__(self, paths: Sequence[str], overwrite: bool, find_older: Callable[[set[str]], set[str]]) -> None:
         self.folder, self._find_older = os.path.dirname(paths[0]), find_older
+        self._backlog: Backlog | None = None
         super().__init__(paths, overwrite)
 
-    def older(self) -> set[str]:
+    def new_backlog(self) -> Backlog:
+        """A place for records whose shard is not known yet, which is discarded with the files."""
+        self._backlog = Backlog(self.paths[0])
+        return self._backlog
+
+    def discard(self) -> None:
+        super().discard()
+        if self._backlog:
+            self._backlog.discard()
+
+    def _rename(self) -> None:
+        new = dict(zip(map(os.path.basename, self.paths), self.parts))
+        older = self._older() if self._overwrite else set()
+        spare = sorted(older.difference(new))
+        if not older or len(new) + len(spare) == 1:
+            return super()._rename()
+        swap(self.folder, {**new, **dict.fromkeys(spare)})
+        self.discard()  # The files have their names now, beside the hidden ones.
+        for path in Path(self.folder).glob(".torchrec_io-*.index") if spare else ():
+            # Readers check each entry against its file, so one that stays does no harm.
+            with contextlib.suppress(OSError, LookupError, TypeError, AttributeError):
+                _forget(path, set(spare))
+
+    def _older(self) -> set[str]:
         """The names of the files that this set replaces, and of the checksums and indexes that others made of those."""
         listed = self._listed()
         names = self._find_older(listed)
@@ -34,21 +63,6 @@ class PendingSet(PendingFiles):
             return listed.intersection(pattern.format(name) for name in names for pattern in patterns)
 
         return names | beside(_CHECKSUMS) | {n for n in beside(_OFFSET_LISTS) if _lists_offsets(Path(self.folder, n))}
-
-    def publish(self) -> None:
-        older = self.older() if self._overwrite else set()
-        super().publish()
-        self.clear_away(older)
-
-    def clear_away(self, older: set[str]) -> None:
-        """Remove those of the older files that no new one has replaced, and their entries in saved indexes."""
-        names = older.difference(map(os.path.basename, self.paths))
-        for name in names:
-            Path(self.folder, name).unlink(missing_ok=True)
-        for path in Path(self.folder).glob(".torchrec_io-*.index") if names else ():
-            # Readers check each entry against its file, so one that stays does no harm.
-            with contextlib.suppress(OSError, LookupError, TypeError, AttributeError):
-                _forget(path, names)
 
     def _listed(self) -> set[str]:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(self.folder) as it:
@@ -70,6 +84,7 @@ def _lists_offsets(path: Path) -> bool:
 
 
 def _forget(path: Path, names: Collection[str]) -> None:
+    """Remove the entries of these files from a saved index."""
     content = read_arrays(path)
     if not content or content.note.keys().isdisjoint(names):
         return

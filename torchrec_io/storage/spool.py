@@ -5,11 +5,10 @@ from __future__ import annotations
 import collections
 import ctypes
 import os
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from .._support.threads import Background, Job
 from .atomic import PendingFiles
 
 _WORTH_A_THREAD, _WORTH_A_HINT = 1 << 20, 256 << 10
@@ -50,43 +49,29 @@ class Spool:
     """
 
     def __init__(self, files: PendingFiles, lasting: bool = True) -> None:
-        self._files, self._lasting = files, lasting
-        self._jobs: collections.deque[Future[None]] = collections.deque()
+        self._files, self._lasting, self._background = files, lasting, Background(_UNDER_WAY)
+        self._jobs: collections.deque[Job[None]] = collections.deque()
 
     def submit(self, extents: Sequence[Extent]) -> None:
         if sum(len(piece) for extent in extents for piece in extent.pieces) < _WORTH_A_THREAD:
             return self._write(extents)
         self.wait(_UNDER_WAY - 1)
-        job: Future[None] = Future()
-        threading.Thread(target=self._run, args=(job, extents), name="torchrec_io-write").start()
-        self._jobs.append(job)
+        self._jobs.append(self._background.submit(self._write, extents))
 
     def wait(self, leave: int = 0) -> None:
         while len(self._jobs) > leave:
             self._jobs.popleft().result()
 
-    def _run(self, job: Future[None], extents: Sequence[Extent]) -> None:
-        # An executor would refuse work from a thread that outlives the main one.
-        try:
-            self._write(extents)
-        except BaseException as error:
-            job.set_exception(error)
-        else:
-            job.set_result(None)
-
     def _write(self, extents: Sequence[Extent]) -> None:
         for file, start, pieces in extents:
-            try:
-                with open(self._files.parts[file], "r+b", buffering=0) as out:
-                    stop, size = start, sum(map(len, pieces))
-                    if size >= _WORTH_A_HINT:
-                        _allocate(out.fileno(), 0, start, size)
-                    for first in range(0, len(pieces), _VECTORS):
-                        stop = _write_all(out.fileno(), stop, pieces[first : first + _VECTORS])
-                    if size >= _WORTH_A_HINT and self._lasting:  # Leaves the commit little to wait for.
-                        _sync_file_range(out.fileno(), start, size, _START_WRITING)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, self._files.paths[file]) from None
+            with self._files.naming(file), open(self._files.parts[file], "r+b", buffering=0) as out:
+                stop, size = start, sum(map(len, pieces))
+                if size >= _WORTH_A_HINT:
+                    _allocate(out.fileno(), 0, start, size)
+                for first in range(0, len(pieces), _VECTORS):
+                    stop = _write_all(out.fileno(), stop, pieces[first : first + _VECTORS])
+                if size >= _WORTH_A_HINT and self._lasting:  # Leaves the commit little to wait for.
+                    _sync_file_range(out.fileno(), start, size, _START_WRITING)
 
 
 def _write_all(descriptor: int, start: int, pieces: list[Any]) -> int:

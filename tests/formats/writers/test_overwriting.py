@@ -1,8 +1,10 @@
 """A name has one set of files."""
 
 import itertools
+import multiprocessing
 import os
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -97,3 +99,27 @@ def test_sequence_records_are_plain_or_compressed_but_not_both(old, new, tmp_pat
         rio.create_sequence_records([[[2]]], tmp_path / "x", new)
     path = rio.create_sequence_records([[[2]]], tmp_path / "x", new, overwrite=True)
     assert os.listdir(tmp_path) == [os.path.basename(path)]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(("old", "new"), [(2, 2), (3, 2), (1, 2), (2, 1)])
+def test_a_kill_at_any_rename_leaves_the_old_tfrecord_shards_or_the_new(old, new, tmp_path):
+    def overwrite(folder, step):
+        calls, replace = itertools.count(), os.replace
+        os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == step else replace(*paths)
+        TFRECORD.write(folder / "x", 9, new, overwrite=True)
+
+    counts = []
+    for step in itertools.count():
+        TFRECORD.write((folder := tmp_path / str(step)) / "x", 6, old)
+        child = multiprocessing.get_context("fork").Process(target=overwrite, args=(folder, step))
+        child.start()
+        child.join()
+        found = numbers(rio.TFRecordDataset(folder))
+        assert found in (list(range(6)), list(range(9))) and numbers(rio.TFRecordDataset(folder / "x*")) == found
+        counts.append(len(found))
+        TFRECORD.write(folder / "x", 4, new, overwrite=True)
+        assert numbers(rio.TFRecordDataset(folder)) == list(range(4))
+        if child.exitcode != -signal.SIGKILL:
+            break
+    assert child.exitcode == 0 and counts == sorted(counts) and set(counts) == {6, 9}

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from ...storage.atomic import local_path
 from ...storage.datafile import DataFile
 from .header import read_header
 
@@ -15,9 +16,7 @@ _MAX_SHARDS = 1000
 
 
 def shard_paths(file_name: str | os.PathLike[str], count: int) -> list[str]:
-    path = os.path.expanduser(os.fspath(file_name))
-    if "://" in path:
-        raise ValueError("records are written to local files; copy them to the store afterwards")
+    path = local_path(file_name)
     name = os.path.basename(path)
     if not name or name != name.strip(" ") or set(name) & set(_FORBIDDEN):
         raise ValueError(f"MindSpore cannot open {name!r}: it needs a name without {_FORBIDDEN} or a space at an end")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,6 @@ from .encode import Row
 from .header import MAX_HEADER, MAX_PAGE, PREFIX, Group, Header
 from .names import older_files
 from .shards import Shard
-from .swap import swap
 from .waiting import WaitingRows, stored_rows
 
 _BUFFER_BYTES = 4 << 20
@@ -128,8 +126,7 @@ class SetOutput:
         self.paths = list(paths)
         self._earlier: Sequence[Shard] = ()
         self.files = PendingSet([*paths, *(f"{path}.db" for path in paths)], overwrite, self._older)
-        self.failed = False
-        self._overwrite, self._buffered, self._spool = overwrite, 0, Spool(self.files)
+        self._buffered, self._spool = 0, Spool(self.files)
         self._shards: list[_ShardOutput] = []
         self._uncopied: Sequence[Shard] = ()
         self._waiting: WaitingRows | None = None
@@ -148,7 +145,7 @@ class SetOutput:
 
     def _copy_pages(self) -> None:
         for number, (file, header) in enumerate(self._uncopied):
-            with self._writing(number), file.open() as source, open(self.files.parts[number], "r+b") as out:
+            with self.files.writing(number), file.open() as source, open(self.files.parts[number], "r+b") as out:
                 for page, used in header.used().items():
                     source.seek(out.seek(header.start_of(page)))
                     for start in range(0, used, _BUFFER_BYTES):
@@ -169,15 +166,15 @@ class SetOutput:
         elif rows:
             # Unless rows differ widely in size, a header that would overflow is found while a commit can still succeed.
             self._check_room(0, rows, largest, self._waiting, len(self.paths))
-            with self._writing(0):
-                self._waiting = self._waiting or WaitingRows(self.paths[0])
+            with self.files.writing():
+                self._waiting = self._waiting or WaitingRows(self.files.new_backlog())
                 self._waiting.add(rows, largest)
 
     def _settle(self) -> None:
         """Share out the rows that wait. Those of an earlier set come first, so they are shared out again."""
         if not (self._waiting or self._uncopied):
             return
-        with self._writing(0):
+        with self.files.writing():
             self._check_unchanged()
             if waiting := self._waiting:
                 total = sum(shard.header.rows for shard in self._uncopied) + waiting.backlog.records
@@ -194,7 +191,7 @@ class SetOutput:
             self._resize(self._header_size, min(1 << (largest - 1).bit_length(), MAX_PAGE))
         self._check_room(shard, rows, largest)
         add = self._shards[shard].add
-        with self._writing(shard):
+        with self.files.writing(shard):
             for row in rows:
                 self._buffered += add(row)
                 if self._buffered > _BUFFER_BYTES:
@@ -217,14 +214,14 @@ class SetOutput:
         self._buffered = 0
 
     def _drain(self) -> None:
-        with self._writing(0):
+        with self.files.writing():
             self._flush()
             self._spool.wait()
 
     def _resize(self, header_size: int, page_size: int) -> None:
         self._drain()
         for number, shard in enumerate(self._shards):
-            with self._writing(number):
+            with self.files.writing(number):
                 shard.resize(header_size, page_size)
         self._header_size, self.page_size = header_size, page_size
 
@@ -234,35 +231,25 @@ class SetOutput:
         def header_of(shard: _ShardOutput) -> Header:
             return replace(shard.header, **settled)
 
-        self._settle()
-        self._drain()
-        needed = max(len(header_of(shard).to_bytes()) for shard in self._shards)
-        if needed > self._header_size:
-            self._resize(min(1 << (needed + 16).bit_length(), MAX_HEADER), self.page_size)
-        for number, shard in enumerate(self._shards):
-            with self._writing(number):
-                shard.finish(header := header_of(shard))
-            with self._writing(index := len(self.paths) + number):
-                write_database(Shard(DataFile.at(shard.path), header), self.files.parts[index])
-        self._publish()
+        with self.files.writing():
+            self._settle()
+            self._drain()
+            needed = max(len(header_of(shard).to_bytes()) for shard in self._shards)
+            if needed > self._header_size:
+                self._resize(min(1 << (needed + 16).bit_length(), MAX_HEADER), self.page_size)
+            for number, shard in enumerate(self._shards):
+                with self.files.naming(number):
+                    shard.finish(header := header_of(shard))
+                with self.files.naming(index := len(self.paths) + number):
+                    write_database(Shard(DataFile.at(shard.path), header), self.files.parts[index])
+        self.files.publish(self._take_over)
 
-    def _publish(self) -> None:
-        files = self.files
-        if not (self._overwrite and (older := files.older())):
-            self._check_unchanged()
-            return files.publish()
-        for number, (part, path) in enumerate(zip(files.parts, files.paths)):
-            with self._writing(number), open(part, "r+b") as written:
-                os.fsync(written.fileno())
-                if self._earlier and os.path.exists(path):
-                    shutil.copymode(path, part)
-        try:
-            self._check_unchanged()
-            new = dict(zip(map(os.path.basename, files.paths), files.parts))
-            swap(files.folder, {**dict.fromkeys(sorted(older)), **new})
-        finally:
-            files.discard()
-        files.clear_away(older)
+    def _take_over(self) -> None:
+        """An append keeps the permissions of the files that it replaces."""
+        self._check_unchanged()
+        for part, path in zip(self.files.parts, self.files.paths) if self._earlier else ():
+            if os.path.exists(path):
+                shutil.copymode(path, part)
 
     def _older(self, listed: set[str]) -> set[str]:
         """An append replaces its own files and no other set."""
@@ -274,19 +261,3 @@ class SetOutput:
         for file, _ in self._earlier:
             if DataFile.at(file.path) != file:
                 raise RecordError("another writer has changed the set, so nothing was appended", Place(file.path))
-
-    def discard(self) -> None:
-        self.failed = True
-        self.files.discard()
-        if self._waiting:
-            self._waiting.backlog.discard()
-
-    @contextlib.contextmanager
-    def _writing(self, number: int) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.discard()
-            if isinstance(error, OSError) and error.filename not in self.files.paths:
-                raise OSError(error.errno, error.strerror, self.files.paths[number]) from None
-            raise

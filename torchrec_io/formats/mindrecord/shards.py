@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import glob
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -17,7 +16,6 @@ from ...storage.remote import shown
 from ...storage.sides import NOT_RECORDS
 from .header import Header, is_data, read_header
 from .schema import NUMBERS
-from .swap import is_left_over
 
 NOT_MINDRECORD = (*NOT_RECORDS, "*.db-journal", "*.jsonl")
 
@@ -36,7 +34,7 @@ def find_shards(files: Files, storage_options: Any = None, cast: Collection[str]
     entries: Any = [files] if not listed else sorted(files) if isinstance(files, set | frozenset) else files
     shards: list[Shard] = []
     for entry in entries:
-        matched = _files_of(entry, storage_options)
+        matched = find_files([entry], NOT_MINDRECORD, storage_options, is_data)
         found, spelled = in_threads(_opened, matched, REQUESTS * matched[0].is_remote), shown(os.fspath(entry))
         alone = listed and [os.path.basename(file.path) for file in matched] == [os.path.basename(spelled)]
         shards += found if alone else _whole_sets(found, spelled)
@@ -45,17 +43,6 @@ def find_shards(files: Files, storage_options: Any = None, cast: Collection[str]
     for shard in shards:
         _check_same_fields(shard, shards[0], cast)
     return shards
-
-
-def _files_of(entry: Any, storage_options: Any) -> list[DataFile]:
-    skipped = list(NOT_MINDRECORD)
-    while True:
-        try:
-            return find_files([entry], skipped, storage_options, is_data)
-        except FileNotFoundError as error:
-            if not is_left_over(error.filename) or (name := glob.escape(os.path.basename(error.filename))) in skipped:
-                raise
-            skipped.append(name)
 
 
 def _opened(file: DataFile) -> Shard:

@@ -19,8 +19,8 @@ _LEAST_BYTES, _BLOCK_BYTES, _BLOCK_ROWS = 64 << 10, 256 << 10, 4096
 class WaitingRows:
     """`largest` is the size of the largest record among them."""
 
-    def __init__(self, path: str) -> None:
-        self.backlog, self.largest = Backlog(path), 0
+    def __init__(self, backlog: Backlog) -> None:
+        self.backlog, self.largest = backlog, 0
 
     def add(self, rows: Sequence[Row], largest: int) -> None:
         self.largest = max(self.largest, largest)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import warnings
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..._support.arguments import whole_number
 from ...errors import Place, RowError, SchemaError
 from ...features import as_names
-from ...storage.exclusive import Exclusive
+from ...storage.writer import Writer
 from .database import indexable, why_not_indexable
 from .encode import Encoder, Row
 from .header import DEFAULT_HEADER, DEFAULT_PAGE, MAX_HEADER, MAX_PAGE, MIN_HEADER, MIN_PAGE, PREFIX, Header
@@ -23,7 +22,7 @@ from .shards import find_shards
 _MAX_DESC = 16 << 20
 
 
-class FileWriter(Exclusive):
+class FileWriter(Writer):
     """Writes a MindRecord set, with the arguments of MindSpore's class of this name.
 
     The files appear at `commit`, or at the end of a `with` block that does not raise. Until then, and after a crash,
@@ -53,10 +52,9 @@ class FileWriter(Exclusive):
         self._open(shard_paths(file_name, whole_number(shard_num, "shard_num", 1)), overwrite, skip_invalid)
 
     def _open(self, paths: list[str], overwrite: bool, skip_invalid: bool) -> None:
-        super().__init__(paths[0])
         self.paths, self.skipped, self.num_records = paths, 0, 0
         self._output = SetOutput(paths, overwrite)
-        self._uncommitted = weakref.finalize(self, _abandon, self._output, os.getpid())
+        super().__init__(paths[0], self._output.files)
         self._skip_invalid, self._first_skipped = skip_invalid, ""
         self._schema: Schema = {}
         self._desc, self._untyped = "", set[str]()
@@ -76,18 +74,8 @@ class FileWriter(Exclusive):
         writer._schema, writer._index_fields = header.schema, list(header.index_fields)
         writer._encode = Encoder(header.schema, header.packs_integers, finite=header.index_fields)
         writer._output.start_from(shards)
+        writer._warn_if_dropped()
         return writer
-
-    def __enter__(self) -> FileWriter:
-        return self
-
-    def __exit__(self, kind: type | None, *error: object) -> None:
-        if kind is None:
-            self.commit()
-        elif not self._is_inherited:
-            with self._turn:
-                if self._uncommitted.detach():
-                    self._output.discard()
 
     def add_schema(self, schema: Any = None, desc: str | None = None, *, content: Any = None) -> int:
         """Declare the fields, as `{name: {"type": ..., "shape": [...]}}`. `content` is MindSpore's word for `schema`.
@@ -150,30 +138,29 @@ class FileWriter(Exclusive):
     def commit(self) -> None:
         """Finish the set and give its files their names."""
         with self._turn:
-            if not self._uncommitted.alive and not self._output.failed:
+            if self._files.is_published:
                 return
             self._start()
             encode = self._encode
             schema = {**self._schema, **dict.fromkeys(self._untyped - encode.fractional, Field("int64"))}
             if (indexed := self._index_fields) is None:
                 indexed = indexable((name for name in schema if name not in encode.not_finite), schema)
-            self._uncommitted.detach()
-            try:
-                self._output.commit(schema=schema, index_fields=tuple(indexed))
-            except FileExistsError:  # The message says where what was written is kept.
-                self._output.failed = True
-                raise
-            except BaseException:
-                self._output.discard()
-                raise
+            self._output.commit(schema=schema, index_fields=tuple(indexed))
             if self.skipped:
                 warnings.warn(f"left out {self.skipped} row(s); the first: {self._first_skipped}", stacklevel=2)
 
+    def _finish(self) -> None:
+        self.commit()
+
+    def _warn_if_dropped(self) -> None:
+        warning = f"the writer of {self.paths[0]!r} never committed, so its rows are lost; call commit()"
+        self._warnings_if_dropped.append(warning)
+
     def _check_open(self) -> None:
-        if self._output.failed:
-            raise ValueError(f"the writer of {self.paths[0]!r} failed earlier, and has changed no file")
-        if not self._uncommitted.alive:
+        if self._files.is_published:
             raise ValueError(f"the writer of {self.paths[0]!r} has committed; use open_for_append to add rows")
+        if not self._files.is_open:
+            raise ValueError(f"the writer of {self.paths[0]!r} failed earlier, and has changed no file")
 
     def _check_unstarted(self, method: str) -> None:
         self._check_open()
@@ -189,6 +176,7 @@ class FileWriter(Exclusive):
         names = tuple(map(os.path.basename, self.paths))
         self._encode = Encoder(self._schema, finite=self._index_fields or (), untyped=self._untyped)
         self._output.start(Header(self._schema, self._desc, (), names, 0, self._header_size, self._page_size))
+        self._warn_if_dropped()
 
     def _encoded(self, given: Iterable[Any]) -> tuple[list[Row], int]:
         """The rows that fit, and the size of their largest record."""
@@ -235,11 +223,3 @@ def _checked_size(size: Any, name: str, least: int, most: int) -> int:
     if not least <= whole_number(size, name) <= most or size % 4:
         raise ValueError(f"{name} must be a multiple of 4 from {least} to {most}, not {size}")
     return int(size)
-
-
-def _abandon(output: SetOutput, pid: int) -> None:
-    if pid == os.getpid() and not output.failed:
-        output.discard()
-        if output.is_started:
-            message = f"the writer of {output.paths[0]!r} never committed, so its rows are lost; call commit()"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -121,13 +121,8 @@ class Vocabulary:
         for number, token in enumerate(self.tokens):
             if not token or "\n" in token or token.endswith("\r") or (not number and token.startswith("\ufeff")):
                 raise ValueError(f"the token {token!r} cannot be stored as a line")
-        data = "".join(f"{token}\n" for token in self.tokens).encode()
-        files = PendingFiles([os.fspath(path)], overwrite)
-        try:
-            files.append(0, data)
-            files.publish()
-        finally:
-            files.discard()
+        with PendingFiles([os.fspath(path)], overwrite) as file:
+            file.write("".join(f"{token}\n" for token in self.tokens).encode())
 
     def __len__(self) -> int:
         return len(self.tokens)

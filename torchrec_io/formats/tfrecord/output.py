@@ -12,7 +12,6 @@ import numpy as np
 from isal import isal_zlib
 
 from ...columns.blobs import Blobs
-from ...storage.backlog import Backlog
 from ...storage.compression import WINDOW_BITS, open_plain
 from ...storage.datafile import DataFile
 from ...storage.replacing import PendingSet
@@ -34,7 +33,7 @@ class Output:
         paths, names = (list(map(os.path.abspath, given)) for given in (paths, names))
         self.files = PendingSet(paths, overwrite, functools.partial(_older_files, names, paths))
         self._spool, self._compression, self._runs = Spool(self.files), compression, Runs(total or 0, len(paths))
-        self._backlog = Backlog(paths[0]) if total is None and len(paths) > 1 else None
+        self._backlog = self.files.new_backlog() if total is None and len(paths) > 1 else None
         self._start(0)
 
     def add(self, payloads: Blobs) -> None:
@@ -46,18 +45,14 @@ class Output:
     def finish(self) -> None:
         """Complete the files and give them their names."""
         count = len(self.files.paths)
-        if self._backlog:
-            self._runs, pieces = Runs(self._backlog.records, count), self._backlog.take()
-            for bounds, data in zip(pieces, pieces):
-                self._deal(Blobs(data, *bounds.view(np.int64).reshape(2, -1)))
-        self._go_on_to(count)
-        self._spool.wait()
+        with self.files.writing():
+            if self._backlog:
+                self._runs, pieces = Runs(self._backlog.records, count), self._backlog.take()
+                for bounds, data in zip(pieces, pieces):
+                    self._deal(Blobs(data, *bounds.view(np.int64).reshape(2, -1)))
+            self._go_on_to(count)
+            self._spool.wait()
         self.files.publish()
-
-    def discard(self) -> None:
-        self.files.discard()
-        if self._backlog:
-            self._backlog.discard()
 
     def _deal(self, payloads: Blobs) -> None:
         for shard, own in self._runs.cut(len(payloads)):
@@ -78,6 +73,14 @@ class Output:
     def _append(self, data: Any) -> None:
         self._spool.submit([Extent(self._shard, self._size, [data])])
         self._size += len(data)
+
+
+def would_replace(path: str, other: str) -> bool:
+    """Whether overwriting `path` with one file would remove another, be that one of its older shards."""
+    folder, name = os.path.split(path := os.path.abspath(os.path.expanduser(path)))
+    other = os.path.realpath(other)
+    older = _older_files([path], [path], {name, os.path.basename(other)})
+    return other in {os.path.realpath(os.path.join(folder, name)) for name in older}
 
 
 def _older_files(names: Sequence[str], paths: Sequence[str], listed: set[str]) -> set[str]:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
-import warnings
-import weakref
-from collections.abc import Iterator, Mapping
-from types import TracebackType
+from collections.abc import Mapping
 from typing import Any
 
 from ..._support.arguments import whole_number
 from ...columns.blobs import Blobs
 from ...errors import Place, RecordError, RowError, SchemaError
+from ...storage.atomic import local_path
 from ...storage.compression import WINDOW_BITS
-from ...storage.exclusive import Exclusive
 from ...storage.paths import shard_names
+from ...storage.writer import Writer
 from . import framing
 from .output import Output
 from .rows import Rows
@@ -24,7 +21,7 @@ from .rows import Rows
 _FEW_RECORDS = 40  # So few are written sooner one by one than as columns.
 
 
-class TFRecordWriter(Exclusive):
+class TFRecordWriter(Writer):
     """Writes Examples, or any other payloads, to one file or to shards. Use it in a `with` block.
 
     The files appear when the writer closes, and not at all if the block raises. Integers, float32 and bytes in at most
@@ -55,38 +52,24 @@ class TFRecordWriter(Exclusive):
         overwrite: bool = False,
         expected_records: int | None = None,
     ) -> None:
-        self.path = os.path.expanduser(os.fspath(path))
-        super().__init__(self.path)
+        self.path = local_path(path)
         compression = compression.lower() if isinstance(compression, str) else compression
         if compression not in (None, "", *WINDOW_BITS):
             raise ValueError(f"compression must be None, 'gzip' or 'zlib', not {compression!r}")
-        if "://" in self.path:
-            raise ValueError("records are written to local files; copy them to the store afterwards")
         self.paths = [self.path] if whole_number(shards, "shards", 1) == 1 else shard_names(self.path, shards)
         total = None if expected_records is None else whole_number(expected_records, "expected_records")
         self._output = Output(self.paths, self._names(), compression, overwrite, total)
-        self._unclosed = weakref.finalize(self, _abandon, self._output, os.getpid())
+        super().__init__(self.path, self._output.files)
+        warning = f"the writer of {self._files.paths[0]!r} was never closed, so the file was not made"
+        self._warnings_if_dropped.append(f"{warning}; use it in a `with` block")
         self.num_records = self._flushed = 0
         self._rows = Rows()
-        self._is_open, self._is_published = True, False
-
-    def __enter__(self) -> TFRecordWriter:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if kind is None:
-            self.close()
-        elif not self._is_inherited:
-            with self._turn:
-                if self._is_open:
-                    self._end()
-                    self._output.discard()
 
     def write(self, record: Any) -> None:
         """Write a dict, a protobuf message or bytes. A record that is refused leaves the writer as it was."""
         self._turn.acquire()  # A `with` block would add another tenth to the time of a small record.
         try:
-            if not self._is_open:
+            if not self._files.is_open:
                 raise self._not_open()
             self._rows.add(record)
             self.num_records += 1
@@ -100,7 +83,7 @@ class TFRecordWriter(Exclusive):
     def write_batch(self, columns: Any) -> None:
         """Write many records, as a dict of equally long arrays or lists, or as a list of records. All or none."""
         with self._turn:
-            if not self._is_open:
+            if not self._files.is_open:
                 raise self._not_open()
             if isinstance(columns, str | bytes):
                 raise TypeError("write_batch takes a dict of columns or a list of records; use write for one record")
@@ -120,26 +103,21 @@ class TFRecordWriter(Exclusive):
     def close(self) -> None:
         """Finish the files and give them their names."""
         with self._turn:
-            if self._is_published:
-                return
-            if not self._is_open:
-                raise self._not_open()
-            self._flush()
-            with self._writing():
+            if self._files.is_open:
+                self._flush()
                 self._output.finish()
-            self._end()
-            self._is_published = True
+            elif not self._files.is_published:
+                raise self._not_open()
+
+    def _finish(self) -> None:
+        self.close()
 
     def _names(self) -> list[str]:
         """The paths under which an earlier run may have written."""
         return [self.path]
 
-    def _end(self) -> None:
-        self._is_open = False
-        self._unclosed.detach()
-
     def _not_open(self) -> ValueError:
-        outcome = "is closed" if self._is_published else "failed earlier and made no file"
+        outcome = "is closed" if self._files.is_published else "failed earlier and made no file"
         return ValueError(f"the writer of {self.path!r} {outcome}")
 
     def _refusal(self, error: RowError) -> RecordError:
@@ -156,7 +134,7 @@ class TFRecordWriter(Exclusive):
 
     def _flush(self, *more: Blobs) -> None:
         """Write the records that wait, and then these payloads."""
-        with self._writing():
+        with self._files.writing():
             for payloads in itertools.chain(self._rows.take(), more):
                 sizes = payloads.stops - payloads.starts
                 if sizes.max() > framing.MAX_PAYLOAD:
@@ -164,21 +142,3 @@ class TFRecordWriter(Exclusive):
                     raise self._refusal(RowError(sizes.argmax(), cause))
                 self._output.add(payloads)
                 self._flushed += len(payloads)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        """After a failure, part of a block may be written, so the files can never be completed."""
-        try:
-            yield
-        except BaseException as error:
-            self._end()
-            if not isinstance(error, FileExistsError):  # Its message says where what was written is kept.
-                self._output.discard()
-            raise
-
-
-def _abandon(output: Output, pid: int) -> None:
-    if pid == os.getpid():
-        output.discard()
-        message = f"the writer of {output.files.paths[0]!r} was never closed, so the file was not made"
-        warnings.warn(f"{message}; use it in a `with` block", RuntimeWarning, stacklevel=1)

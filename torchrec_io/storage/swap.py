@@ -39,9 +39,9 @@ def swap(folder: str, new: Mapping[str, str | None]) -> None:
     _settle(folder, work, linked)
 
 
-def is_left_over(path: str | None) -> bool:
-    """Whether a name that leads nowhere is from a swap that was cut short: only the other set has such a file."""
-    return bool(path and os.path.islink(path) and ".swap/current/" in os.readlink(path))
+def is_left_over(path: str) -> bool:
+    """Whether a name leads nowhere since a swap was cut short, and only the other set has such a file."""
+    return os.path.islink(path) and not os.path.exists(path) and ".swap/current/" in os.readlink(path)
 
 
 def _prepare(folder: str, work: str, new: Mapping[str, str | None]) -> None:
