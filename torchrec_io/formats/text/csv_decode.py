@@ -17,9 +17,9 @@ from .numbers import MISSING, parse_numbers
 
 
 class Decoder:
-    """Decodes some columns. Those of one numeric dtype get neighbouring slots, and are converted together.
+    """Decodes some columns. Those of one numeric dtype get neighbouring picks, and are converted together.
 
-    The first slots go to the `extra` columns, which are only split. The methods raise `RowError`.
+    The first picks go to the `extra` columns, which are only split. The methods raise `RowError`.
     """
 
     def __init__(
@@ -30,10 +30,10 @@ class Decoder:
         for name, feature in features.items():
             self._groups.setdefault(feature.numpy_dtype, []).append(name)
         order = [*extra, *(name for names in self._groups.values() for name in names)]
-        self.slots = {name: slot for slot, name in enumerate(order)}
+        self.picks = {name: pick for pick, name in enumerate(order)}
         self._required = np.array([name in features and not may_be_missing(features[name]) for name in order])
         forms = [(Dialect(*s["dialect"]), tuple(s["names"])) if s else (Dialect(",", None), ()) for s in summaries]
-        layouts = {f: f[0].layout([self.slots.get(name, -1) for name in f[1]]) for f in dict.fromkeys(forms)}
+        layouts = {f: f[0].layout([self.picks.get(name, -1) for name in f[1]]) for f in dict.fromkeys(forms)}
         firsts = dict(zip(layouts, offsets_of([len(layout) for layout in layouts.values()])))
         self._layouts, self._which = np.concatenate(list(layouts.values())), np.array([firsts[f] for f in forms])
         self.points = np.array([ord(dialect.decimal) for dialect, _ in forms], np.uint8)
@@ -51,7 +51,7 @@ class Decoder:
         return {name: columns[name] for name in self._features}
 
     def cells(self, records: Blobs, files: np.ndarray) -> Cells:
-        cells = split(records, self._layouts, self._which[files], len(self.slots))
+        cells = split(records, self._layouts, self._which[files], len(self.picks))
         for word in self._options.na_values:
             found = matches(cells.blobs(), [word.strip(" ").encode(self._options.encoding)])
             np.copyto(cells.stops, cells.starts, where=found.reshape(cells.stops.shape))
@@ -65,29 +65,29 @@ class Decoder:
     def texts(self, cells: Cells, name: str) -> np.ndarray:
         is_bytes = name in self._features and self._features[name].dtype == "bytes"
         try:
-            return texts_of(cells, (..., self.slots[name]), None if is_bytes else self._options.encoding)
+            return texts_of(cells, (..., self.picks[name]), None if is_bytes else self._options.encoding)
         except RowError as error:
             raise RowError(error.row, error.cause, name, error.kind) from None
 
     def _parsed(self, cells: Cells, dtype: np.dtype, points: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
         """The values of one group, unless they are text, and which are missing, as `[columns, rows]`."""
         names = self._groups[dtype]
-        slots = slice(self.slots[names[0]], self.slots[names[-1]] + 1)
+        picks = slice(self.picks[names[0]], self.picks[names[-1]] + 1)
         if dtype.kind == "O":
-            values, missing = None, np.equal(cells.stops.T[slots], cells.starts.T[slots], order="C")
+            values, missing = None, np.equal(cells.stops.T[picks], cells.starts.T[picks], order="C")
         else:
-            numbers = parse_numbers(cells.blobs(slots), points)
+            numbers = parse_numbers(cells.blobs(picks), points)
             missing = (numbers.kinds & MISSING).reshape(-1, len(names)).T.astype(bool, order="C")
             try:
                 values = numbers._replace(kinds=numbers.kinds & 255 - MISSING).values(dtype).reshape(-1, len(names)).T
             except RowError as error:
                 has_comma = b"," in bytes(numbers.fields.view(error.row))
                 hint = "decimal=',' if that is a decimal comma" if has_comma else "na_value= if it marks a missing one"
-                row, slot = divmod(error.row, len(names))
-                raise RowError(row, f"{error.cause}; pass {hint}, or give another Feature", names[slot]) from None
-        if np.count_nonzero(lacking := missing & self._required[slots, None]):
-            row, slot = np.argwhere(lacking.T)[0]
-            raise RowError(row, "is missing or empty; give the Feature a default, or optional=True", names[slot])
+                row, pick = divmod(error.row, len(names))
+                raise RowError(row, f"{error.cause}; pass {hint}, or give another Feature", names[pick]) from None
+        if np.count_nonzero(lacking := missing & self._required[picks, None]):
+            row, pick = np.argwhere(lacking.T)[0]
+            raise RowError(row, "is missing or empty; give the Feature a default, or optional=True", names[pick])
         return values, missing
 
 

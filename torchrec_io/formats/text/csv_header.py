@@ -11,7 +11,7 @@ import numpy as np
 from ...columns.blobs import Blobs
 from ...errors import RowError
 from ...features import Request
-from .csv_rows import QUOTE_FAULTS, Cells, Dialect, Rows, find_rows, split, texts_of
+from .csv_rows import QUOTE_FAULTS, Cells, Dialect, FoundRows, find_rows, split, texts_of
 from .numbers import FLOAT, INTEGER, TEXT, parse_numbers
 from .scanning import Chunk, TextFault
 
@@ -70,7 +70,7 @@ def read_header(chunk: Chunk, options: Options, asked: Request) -> Header | None
     return Header(dialect, names, at) if names and chunk.is_last else None
 
 
-def _header(chunk: Chunk, end: int, rows: Rows, dialect: Dialect, options: Options, asked: Request) -> Header:
+def _header(chunk: Chunk, end: int, rows: FoundRows, dialect: Dialect, options: Options, asked: Request) -> Header:
     """From the first rows. Taking the wrong one for names would lose a record or hide numbers."""
     first, width = int(rows.starts[0]), int(rows.widths[0])
     if not 0 < width <= MAX_COLUMNS:
@@ -107,7 +107,7 @@ def _header(chunk: Chunk, end: int, rows: Rows, dialect: Dialect, options: Optio
     return Header(dialect._replace(decimal=decimal), names, end, is_guess and not numeric[1:].all(axis=0).any())
 
 
-def _sample(chunk: Chunk, at: int, dialect: Dialect) -> Rows:
+def _sample(chunk: Chunk, at: int, dialect: Dialect) -> FoundRows:
     """The first rows that are not blank."""
     while True:
         rows = find_rows(chunk, at, dialect, _SAMPLED_ROWS)

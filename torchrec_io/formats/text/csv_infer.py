@@ -84,11 +84,11 @@ class Tally:
     def add(self, cells: Numbers, base: int) -> None:
         """Take in rows of these columns."""
         _add_up(cells.kinds, cells.floats, self._kinds, self._fields.reshape(-1))
-        for slot in np.flatnonzero(self._kinds & TEXT).tolist():
-            name, width = self.names[slot], len(self.names)
+        for column in np.flatnonzero(self._kinds & TEXT).tolist():
+            name, width = self.names[column], len(self.names)
             if self.examples[name][0] == WORD:
                 continue
-            for cell in slot + width * np.flatnonzero(cells.kinds[slot::width] == TEXT)[:_LOOKS_PER_CHUNK]:
+            for cell in column + width * np.flatnonzero(cells.kinds[column::width] == TEXT)[:_LOOKS_PER_CHUNK]:
                 text = str(cells.fields.view(cell)[:100], self._encoding, "replace").strip()
                 is_odd = text == name or _SPELLED_NUMBER.fullmatch(text) or _MARKER.fullmatch(text)
                 rank = WORD if not is_odd else ADDRESS if _ADDRESS.fullmatch(text) else ODD
@@ -119,9 +119,9 @@ class Tally:
 @kernel
 def _add_up(kinds: U8, floats: F64, found: U8Out, fields: F64Out) -> None:
     for cell in range(0, len(kinds), len(found)):
-        for slot in range(len(found)):
-            kind, value, own = kinds[cell + slot], floats[cell + slot], slot * _FIELDS
-            found[slot] |= kind
+        for column in range(len(found)):
+            kind, value, own = kinds[cell + column], floats[cell + column], column * _FIELDS
+            found[column] |= kind
             fields[own + _NUMBERS] += kind & (INTEGER | FLOAT) != 0
             fields[own + _TEXTS] += kind == TEXT
             if abs(value) < np.inf:

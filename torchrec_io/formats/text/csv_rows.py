@@ -25,8 +25,8 @@ QUOTE_FAULTS = {
 }
 _FILLED, _TIGHT = 1, 2  # The marks of a row: it has a value; one without quotes touches its delimiter.
 
-# A layout is these numbers, and then for each column its slot among those wanted, or -1.
-_DELIMITER, _QUOTE, _SPACED, _WARY, _WIDTH, _SLOTS = range(6)
+# A layout is these numbers, and then for each column its "pick": its number among those wanted, or -1.
+_DELIMITER, _QUOTE, _SPACED, _WARY, _WIDTH, _PICKS = range(6)
 
 
 class Dialect(NamedTuple):
@@ -37,13 +37,13 @@ class Dialect(NamedTuple):
     spaced: bool = False
     decimal: str = "."
 
-    def layout(self, slots: Sequence[int] = ()) -> np.ndarray:
+    def layout(self, picks: Sequence[int] = ()) -> np.ndarray:
         quote = ord(self.quote.replace("auto", '"')) if self.quote else -1
         is_wary = self.quote == "auto" and self.delimiter not in ",;"  # Other files are often written without quoting.
-        return np.array([ord(self.delimiter), quote, self.spaced, is_wary, len(slots), *slots], np.int64)
+        return np.array([ord(self.delimiter), quote, self.spaced, is_wary, len(picks), *picks], np.int64)
 
 
-class Rows(NamedTuple):
+class FoundRows(NamedTuple):
     """Each row's start, width and blankness; where the next starts; whether a space follows each delimiter."""
 
     starts: np.ndarray
@@ -54,15 +54,15 @@ class Rows(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """Fields without their quotes, as `[rows, slots]` arrays. `escaped` is the quote if a field doubles it, or 0."""
+    """Fields without their quotes, as `[rows, picks]` arrays. `escaped` is the quote if a field doubles it, or 0."""
 
     buffer: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
     escaped: np.ndarray
 
-    def blobs(self, slots: int | slice = slice(None)) -> Blobs:
-        return Blobs(self.buffer, self.starts[:, slots].ravel(), self.stops[:, slots].ravel())
+    def blobs(self, picks: int | slice = slice(None)) -> Blobs:
+        return Blobs(self.buffer, self.starts[:, picks].ravel(), self.stops[:, picks].ravel())
 
 
 def texts_of(cells: Cells, which: Any, encoding: str | None) -> np.ndarray:
@@ -81,18 +81,18 @@ def matches(fields: Blobs, words: list[bytes]) -> np.ndarray:
     return found.view(bool)
 
 
-def find_rows(chunk: Chunk, at: int, dialect: Dialect, most: int | None = None) -> Rows:
+def find_rows(chunk: Chunk, at: int, dialect: Dialect, most: int | None = None) -> FoundRows:
     """The whole rows from `at` on. One with a fault in its quotes is one line. Line ends that end the file are none."""
     size = min(chunk.size - at, most or chunk.size)
     (starts, widths), marks = np.empty((2, size), np.int64), np.empty(size, np.uint8)
     count, end = _find_rows(chunk.buffer, at, chunk.size, chunk.is_last, dialect.layout(), starts, widths, marks)
-    return Rows(starts[:count], widths[:count], marks[:count] == 0, end, not (marks[:count] & _TIGHT).any())
+    return FoundRows(starts[:count], widths[:count], marks[:count] == 0, end, not (marks[:count] & _TIGHT).any())
 
 
-def split(records: Blobs, layouts: np.ndarray, which: np.ndarray, slots: int) -> Cells:
+def split(records: Blobs, layouts: np.ndarray, which: np.ndarray, picks: int) -> Cells:
     """The fields of each record's first row, whose layout is at `which[row]` in `layouts`. Absent ones are empty."""
-    starts, stops = np.zeros((2, len(records), slots), np.int64)
-    escaped = np.zeros((len(records), slots), np.uint8)
+    starts, stops = np.zeros((2, len(records), picks), np.int64)
+    escaped = np.zeros((len(records), picks), np.uint8)
     flat = starts.reshape(-1), stops.reshape(-1), escaped.reshape(-1)
     failed = _split(records.buffer, records.starts, records.stops, layouts, which, *flat)
     if failed >= 0:
@@ -148,11 +148,11 @@ def _row(
                 start = inner
         marks |= (not is_blank) * (_FILLED | _TIGHT * ((start == at) & (inner == at) & (width > 0)))
         if not (is_aligned and is_blank):
-            slot = item(layouts, layout + _SLOTS + width) if width < known else -1
-            if slot >= 0:
-                set_item(starts, first + slot, start)
-                set_item(stops, first + slot, stop)
-                store8(escaped, first + slot, quote * doubled)
+            pick = item(layouts, layout + _PICKS + width) if width < known else -1
+            if pick >= 0:
+                set_item(starts, first + pick, start)
+                set_item(stops, first + pick, stop)
+                store8(escaped, first + pick, quote * doubled)
             width += 1
         if following == end or load8(buffer, following) not in (delimiter, other):
             return following, width, marks
@@ -177,7 +177,7 @@ def _has_whole_rows(buffer: U8, at: int, stop: int, delimiter: int, width: int) 
 def _find_rows(
     buffer: U8, at: int, size: int, is_last: bool, layout: I64, starts: I64Out, widths: I64Out, marks: U8Out
 ) -> tuple[int, int]:
-    """The layout has no slots, so `_row` stores nothing."""
+    """The layout has no picks, so `_row` stores nothing."""
     end, count = size, 0
     while end > at and (load8(buffer, end - 1) == LF or load8(buffer, end - 1) == CR):
         end -= 1
@@ -203,9 +203,9 @@ def _find_rows(
 def _split(
     buffer: U8, firsts: I64, ends: I64, layouts: I64, which: I64, starts: I64Out, stops: I64Out, escaped: U8Out
 ) -> int:
-    slots = len(starts) // max(len(firsts), 1)
+    picks = len(starts) // max(len(firsts), 1)
     for row in range(len(firsts)):
-        width = _row(buffer, firsts[row], ends[row], layouts, which[row], starts, stops, escaped, row * slots)[1]
+        width = _row(buffer, firsts[row], ends[row], layouts, which[row], starts, stops, escaped, row * picks)[1]
         if width != layouts[which[row] + _WIDTH]:
             return row
     return -1

@@ -81,7 +81,7 @@ class CsvScanner(Scanner):
 
     def _check_values(self, records: Blobs, cells: Cells) -> None:
         for name, column in self._unnamed.items():
-            if (filled := ~matches(cells.blobs(self._decoder.slots[name]), [b""])).any():
+            if (filled := ~matches(cells.blobs(self._decoder.picks[name]), [b""])).any():
                 cause = f"column {column} has values but no name in the header"
                 raise RowError(filled.argmax(), f"{cause}; {_TITLE}, or else name them all in header=[...]")
         if not is_decodable(records.buffer[records.starts[0] : records.stops[-1]], self._options.encoding):
