@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import pkgutil
 import warnings
@@ -17,13 +18,13 @@ from ..storage.paths import find_files
 from .detection import detect
 
 _SOURCES = {
-    "tfrecord": "torchrec_io.formats.tfrecord.source:TFRecordSource",
-    "mindrecord": "torchrec_io.formats.mindrecord.source:MindRecordSource",
-    "tfds": "torchrec_io.formats.tfds.source:TFDSSource",
+    "tfrecord": "torchrec_io.formats.tfrecord.source:TFRecordSource.open",
+    "mindrecord": "torchrec_io.formats.mindrecord.source:MindRecordSource.open",
+    "tfds": "torchrec_io.formats.tfds.source:TFDSSource.open",
     "csv": "torchrec_io.formats.text.csv:CsvSource",
     "libsvm": "torchrec_io.formats.text.libsvm:LibSVMSource",
     "text": "torchrec_io.formats.text.lines:TextLineSource",
-    "kaldi": "torchrec_io.formats.kaldi.source:KaldiSource",
+    "kaldi": "torchrec_io.formats.kaldi.source:KaldiSource.open",
 }
 
 
@@ -77,7 +78,9 @@ class Input:
             for problem in self.incomplete.values():
                 warnings.warn(problem, stacklevel=1)
             return self.complete().open()
-        return self.call(pkgutil.resolve_name(_SOURCES[self.kind]).open)
+        opener = pkgutil.resolve_name(_SOURCES[self.kind])
+        # Looking at the files needs no bound on their indices.
+        return self.call(functools.partial(opener, num_features=None) if self.kind == "libsvm" else opener)
 
     def as_payloads(self) -> Input:
         return replace(self, format="tfrecord", raw=True)

@@ -54,6 +54,11 @@ def cifar10(
     Args:
         input: the archive as it was downloaded, its unpacked folder, or one batch file.
         split: which batches of an archive or folder to take: `"train"` or `"test"`.
+
+    Example:
+        >>> np.zeros((2, 1 + 3072), np.uint8).tofile("test_batch.bin")  # Two black images, each after its label.
+        >>> rio.convert.cifar10(".", "cifar.tfrecord", split="test").num_records
+        2
     """
     return converter_for(format)(_read(_TEN, input, split), output, shards, overwrite=overwrite)
 
@@ -67,7 +72,13 @@ def cifar100(
     *,
     split: str = "train",
 ) -> Converted:
-    """As `cifar10`, with the fine class in `label` and the superclass in `coarse_label`."""
+    """As `cifar10`, with the fine class in `label` and the superclass in `coarse_label`.
+
+    Example:
+        >>> np.zeros((2, 2 + 3072), np.uint8).tofile("train.bin")
+        >>> list(rio.convert.cifar100(".", "cifar.tfrecord").features)
+        ['image', 'coarse_label', 'label']
+    """
     return converter_for(format)(_read(_HUNDRED, input, split), output, shards, overwrite=overwrite)
 
 

@@ -38,6 +38,12 @@ def mnist(
         input: the folder of the IDX files, or the file of images.
         split: which files of a folder to take: `"train"` or `"test"`.
         labels: the file of labels, if its name does not follow from that of the images.
+
+    Example:
+        >>> np.array([0x803, 1, 28, 28, *[0] * 196], ">u4").tofile("train-images-idx3-ubyte")  # One black image.
+        >>> np.array([0, 0, 8, 1, 0, 0, 0, 1, 7], np.uint8).tofile("train-labels-idx1-ubyte")
+        >>> rio.convert.mnist(".", "mnist.tfrecord").num_records
+        1
     """
     convert, path = converter_for(format), Path(input).expanduser()
     if split not in _STEMS:

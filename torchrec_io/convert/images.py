@@ -37,6 +37,13 @@ def image_folder(
         classes: the names in the order of their labels, which keeps labels the same for a split that lacks a class.
             By default, the sorted names of the folders.
         extensions: of the files to take, in any case.
+
+    Example:
+        >>> import os, PIL.Image
+        >>> os.makedirs("photos/cat")
+        >>> PIL.Image.new("RGB", (8, 8)).save("photos/cat/1.jpg")
+        >>> rio.convert.image_folder("photos", "photos.tfrecord").num_records
+        1
     """
     convert, root = converter_for(format), Path(input).expanduser()
     endings = tuple(ending.lower() for ending in as_names(extensions))

@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from ..columns.values import how_to_get_records
 from ..sources.base import Source
 
 
-def source_of(data: Any, converter: str) -> Source:
-    """The records of a dataset. Raises if it has a stage that would give other records, since none is applied."""
+def source_of(data: object, converter: str, writer: str, call: str) -> Source:
+    """The records of a dataset. Raises if it has a stage that would give other records, since none is applied.
+
+    `writer` is the format's writer, and `call` its method called with a `record`.
+    """
     source = getattr(data, "source", data)
     if not isinstance(source, Source):
-        raise TypeError(f"data must be one of torchrec_io's datasets, not a {type(data).__name__}")
+        given = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}".removeprefix("builtins.")
+        loop = f"`for record in {how_to_get_records(data) or 'data'}: writer.{call}`"
+        cause = f"{converter} takes one of torchrec_io's datasets, not a {given}"
+        raise TypeError(f"{cause}; give other data to a {writer}, as dicts: {loop}")
     for stage, fix in _unapplied(data._pipeline) if hasattr(data, "_pipeline") else ():
         raise ValueError(f"{converter} writes each record once, as it is, and cannot apply {stage}. {fix}")
     return source

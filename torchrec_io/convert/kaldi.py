@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._support.progress import progress_bar
@@ -19,7 +20,7 @@ from ..storage.paths import NOT_DATA, Files, find_files
 _BLANKS = re.compile(r"[ \t]+")
 
 
-class Converted(NamedTuple):
+class ConvertedSpeech(NamedTuple):
     """The paths that were written, and how many utterances each holds."""
 
     records: str
@@ -36,7 +37,7 @@ def ark_to_records(
     encoding: str = "utf-8",
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-) -> Converted:
+) -> ConvertedSpeech:
     """Convert Kaldi archives (text, binary or compressed) to `<out>.records`, in their order and with their ids.
 
     Nothing is written if anything is wrong, such as an id that is repeated or is on one side only.
@@ -46,9 +47,14 @@ def ark_to_records(
         txt: transcripts, one `id token token ...` a line, in any order. Line i of `<out>.txt` is then record i's.
         compression: `"gzip"` writes `<out>.records.gz`.
         encoding: of the transcripts. The output is UTF-8.
+
+    Example:
+        >>> np.savetxt("feats.ark", ["utt1 [", "1 2", "3 4 ]"], "%s")
+        >>> rio.convert.ark_to_records("feats.ark", "speech")
+        ConvertedSpeech(records='speech.records', text=None, num_records=1)
     """
     archives, prefix = find_files(ark, (*NOT_DATA, "*.scp"), storage_options), os.path.expanduser(out)
-    lines = None if txt is None else TextLineSource.open(txt, encoding=encoding, storage_options=storage_options)
+    lines = None if txt is None else TextLineSource(txt, encoding=encoding, storage_options=storage_options)
     text_path = None if lines is None else f"{prefix}.txt"
     inputs = {os.path.realpath(file.path) for file in (*archives, *(lines.files if lines else ()))}
     for path in (text_path, f"{prefix}.records", f"{prefix}.records.gz"):
@@ -77,13 +83,14 @@ def ark_to_records(
                 cause = f"utterance {spare[0]!r} is in no archive ({len(spare)} of the transcripts are in none)"
                 raise RecordError(cause, lines.place(transcripts[spare[0]][0]))
             text.write("".join(f"{transcripts[key][1]}\n" for key in done).encode())
-    return Converted(writer.path, text_path, len(done))
+    return ConvertedSpeech(writer.path, text_path, len(done))
 
 
 def _transcripts(lines: TextLineSource) -> dict[str, tuple[int, str]]:
     """By id, the number of its line and its tokens between single spaces."""
     found: dict[str, tuple[int, str]] = {}
-    for number, line in enumerate(_texts(lines)):
+    blocks = (lines.read(ids)["text"].rows() for ids in lines.blocks("Reading transcripts"))
+    for number, line in enumerate(itertools.chain.from_iterable(blocks)):
         if words := line.split(maxsplit=1):
             if words[0] in found:
                 raise RecordError(
@@ -91,11 +98,6 @@ def _transcripts(lines: TextLineSource) -> dict[str, tuple[int, str]]:
                 )
             found[words[0]] = number, _BLANKS.sub(" ", "".join(words[1:])).strip()
     return found
-
-
-def _texts(lines: TextLineSource) -> Iterator[str]:
-    for ids in lines.blocks("Reading transcripts"):
-        yield from lines.read(ids)["text"].rows()
 
 
 def _unused(transcripts: Mapping[str, Any], done: Mapping[str, Any]) -> str:

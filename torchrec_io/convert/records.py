@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,12 +24,23 @@ from ..storage.runs import Runs
 from .inputs import source_of
 from .results import features_of, first_values, read, values_of
 
+if TYPE_CHECKING:
+    from ..dataset import Dataset, IndexedDataset
+
+Data: TypeAlias = "Dataset | IndexedDataset | Source"
+
 _INDEXED_FIELDS = 8
 _PAYLOADS = {"record": Feature("bytes")}
 
 
 class Converted(NamedTuple):
-    """What a converter wrote. Given as `features`, `features` read it back with the input's dtypes and shapes."""
+    """What a converter wrote. Given as `features`, `features` read it back with the input's dtypes and shapes.
+
+    Example:
+        >>> done = rio.convert.to_tfrecord(ds, "copy.tfrecord")
+        >>> rio.TFRecordDataset(done.paths, done.features).num_records
+        6
+    """
 
     paths: list[str]
     num_records: int
@@ -37,13 +48,18 @@ class Converted(NamedTuple):
 
 
 def to_tfrecord(
-    data: Any, path: str | os.PathLike[str], shards: int = 1, compression: str | None = None, overwrite: bool = False
+    data: Data, path: str | os.PathLike[str], shards: int = 1, compression: str | None = None, overwrite: bool = False
 ) -> Converted:
-    """Write a dataset's records as TFRecord files, named as `TFRecordWriter` names them.
+    """Write each record of a dataset once, in order and with every value as it is, as TFRecord files.
 
-    Records that come unchanged from TFRecord files are copied byte for byte.
+    They are named as `TFRecordWriter` names them. Records that come unchanged from TFRecord files are copied byte
+    for byte.
+
+    Example:
+        >>> rio.convert.to_tfrecord(ds, "copy", shards=2).paths
+        ['copy-00000-of-00002', 'copy-00001-of-00002']
     """
-    source = source_of(data, "to_tfrecord")
+    source = source_of(data, "to_tfrecord", "TFRecordWriter", "write(record)")
     with TFRecordWriter(path, shards, compression, overwrite=overwrite, expected_records=len(source)) as writer:
         payloads, subsets = _payloads_of(source)
         raw = not payloads and source.features == _PAYLOADS
@@ -64,12 +80,17 @@ def to_tfrecord(
     return Converted(writer.paths, writer.num_records, features)
 
 
-def to_mindrecord(data: Any, path: str | os.PathLike[str], shards: int = 1, overwrite: bool = False) -> Converted:
-    """Write a dataset's records as a MindRecord set, named as `FileWriter` names it.
+def to_mindrecord(data: Data, path: str | os.PathLike[str], shards: int = 1, overwrite: bool = False) -> Converted:
+    """Write each record of a dataset once, in order and with every value as it is, as a MindRecord set.
 
-    Features that the format cannot declare get extra fields, from which `MindRecordDataset` restores them.
+    It is named as `FileWriter` names it. Features that the format cannot declare get extra fields, from which
+    `MindRecordDataset` restores them.
+
+    Example:
+        >>> rio.convert.to_mindrecord(ds, "train.mindrecord").num_records
+        6
     """
-    source = source_of(data, "to_mindrecord")
+    source = source_of(data, "to_mindrecord", "mindrecord.FileWriter", "write_raw_data([record])")
     features = features_of(source, "float64")
     _check_names(features)
     stored = storing.plan_all(features)

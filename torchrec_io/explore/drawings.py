@@ -31,6 +31,9 @@ def draw_batch(batch: Mapping[str, Any], feature: str | None = None, side: str =
     Args:
         feature: by default, the one that is packed, or else the first that is padded.
         side: where the padding is, as given to `batch`.
+
+    Example:
+        >>> rio.explore.draw_batch(next(iter(ds.batch(4)))).savefig("batch.png")
     """
     padded = [name for name in batch if f"{name}_length" in batch and getattr(batch[name], "ndim", 0) > 1]
     padded = [name for name in padded if f"{name}_offsets" not in batch]
@@ -67,6 +70,9 @@ def draw_plan(dataset: Dataset, world_size: int = 1, num_workers: int = 0, epoch
     """The records that each rank gets at each step after `set_epoch(epoch)`, coloured by the worker that reads them.
 
     It shows the first steps, up to 40 records a rank. A record that has come up before is red.
+
+    Example:
+        >>> rio.explore.draw_plan(ds.shuffle().batch(2), world_size=2).savefig("plan.png")
     """
     if whole_number(world_size, "world_size", 1) > _MOST_RANKS:
         raise ValueError(f"draw_plan shows at most {_MOST_RANKS} ranks, not {world_size}")

@@ -19,7 +19,7 @@ from ..plan.steps import Share
 from ..sources.base import Source
 from .description import Description, Padding, Statistics
 from .overview import start_of
-from .values import as_array
+from .values import as_numbers
 
 _MOST_SAMPLED_BYTES = 256 << 20
 _MOST_DISTINCT = {"i": 1_000_000, "u": 1_000_000, "O": 100_000}
@@ -71,7 +71,7 @@ def _leaves(value: Any) -> Iterator[np.ndarray]:
     """The numbers and strings in any value, as flat arrays."""
     if isinstance(value, str | bytes):
         yield objects([value])
-    elif (array := as_array(value)) is not None:
+    elif (array := as_numbers(value)) is not None:
         yield array.ravel()
     elif isinstance(value, list | tuple | np.ndarray):
         for item in value:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..columns.values import as_array, is_tensor
 from ..features import Feature
 from .pictures import image_format, image_size
 from .tables import byte_size, clipped, counted
@@ -27,11 +28,10 @@ def type_of(feature: Feature) -> str:
     return " ".join(filter(None, [feature.dtype + shape, feature.encoding, "optional" if feature.optional else ""]))
 
 
-def as_array(value: Any) -> np.ndarray | None:
+def as_numbers(value: Any) -> np.ndarray | None:
     """A number, an array or a tensor as a NumPy array of numbers."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+    if is_tensor(value):
+        value = as_array(value)
     if isinstance(value, str | bytes) or not (hasattr(value, "__array__") or isinstance(value, int | float | complex)):
         return None
     array = np.asarray(value)
@@ -46,7 +46,7 @@ def short(value: Any, width: int) -> str:
         return _text(value, width, counted(len(value), "character"))
     if isinstance(value, Mapping):
         return "{" + _joined((f"{key}: {short(item, width // 2)}" for key, item in value.items()), width - 2) + "}"
-    array = as_array(value)
+    array = as_numbers(value)
     if array is not None and not array.ndim:
         return number(array[()])
     if array is not None:

@@ -95,7 +95,7 @@ def check_lines(rng, path):
     data = mutated(rng, b"".join(rng.choices([b"word ", b"\n", b"\r\n", b"#", b"x" * 40, "ü".encode()], k=30)))
     path.write_bytes(data)
     skip, comment, encoding = rng.randrange(3), rng.choice([None, "#", "#w"]), rng.choice([None, "utf-8"])
-    found = [record["text"] for record in records(TextLineSource.open(path, skip, comment, encoding), rng)]
+    found = [record["text"] for record in records(TextLineSource(path, skip, comment, encoding=encoding), rng)]
     lines = [line for line in physical_lines(data)[skip:] if not (comment and line.startswith(comment.encode()))]
     assert found == [line.decode() if encoding else line for line in lines]
 
@@ -113,11 +113,11 @@ def check_csv(rng, path):
         options["skip_damaged"] = rng.choice([0, 9])
         features = rng.choice([None, ["b"], {"a": Feature(rng.choice(["int8", "uint64", "float16"]), default=1)}])
         options |= {"delimiter": rng.choice([None, None, " "]), "float_dtype": rng.choice(["float16", "float64"])}
-        records(CsvSource.open(path, features, header=rng.choice([None, True, False]), **options), rng)
+        records(CsvSource(path, features, header=rng.choice([None, True, False]), **options), rng)
         return
     features = dict.fromkeys("abcde"[:width], Feature("bytes", default=b""))
     options = {"header": list(features), "delimiter": delimiter, "empty_rows": "keep", "trim": False}
-    found = records(CsvSource.open(path, features, **options), rng)
+    found = records(CsvSource(path, features, **options), rng)
     if not re.search(rb'(^|[\r\n\xbf]) | "|" |[,;\t] +[,;\t\r\n]', data):  # Where we are more lenient.
         text = io.StringIO(data.removeprefix(BOM).decode("latin-1"), newline="")
         wanted = [row for row in csv.reader(text, delimiter=delimiter) if len(row) == width or any(row)]
@@ -137,9 +137,9 @@ def check_libsvm(rng, path):
     if rng.random() < 0.2:
         options["skip_damaged"] = rng.choice([0, 9])
         dtype = rng.choice(["int8", "uint64", "int64", "float16", "bool"])
-        records(LibSVMSource.open(path, 40, dtype, zero_based=rng.random() < 0.5, **options), rng)
+        records(LibSVMSource(path, 40, dtype, zero_based=rng.random() < 0.5, **options), rng)
         return
-    found = records(LibSVMSource.open(path, 40 if dense else None, "float64", "float64", **options), rng)
+    found = records(LibSVMSource(path, 40 if dense else None, "float64", "float64", **options), rng)
     lines = [words for line in physical_lines(data) if (words := line.partition(b"#")[0].split())]
     assert len(found) == len(lines)
     for record, words in zip(found, lines) if b"true" not in data else ():

@@ -1,5 +1,6 @@
 import collections
 import gzip
+import inspect
 
 import numpy as np
 import pytest
@@ -97,3 +98,11 @@ def test_the_real_ranking_file(shared):
             sums[int(pair.split(":")[0])] += float(pair.split(":")[1])
         assert (str(record["label"]), f"qid:{record['qid']}") == (label, query)
         np.testing.assert_allclose(record["values"], [sums[i] for i in range(1, 137)], atol=1e-6)
+
+
+def test_the_dataset_shows_and_checks_its_sources_options():
+    assert list(inspect.signature(rio.LibSVMDataset).parameters)[:3] == ["files", "num_features", "dtype"]
+    with pytest.raises(TypeError, match=r"LibSVMDataset.*missing a required argument: 'num_features'"):
+        rio.LibSVMDataset("x")
+    with pytest.raises(TypeError, match=r"LibSVMDataset.*'dens'; it takes files, num_features, .*dense"):
+        rio.LibSVMDataset("x", 3, dens=True)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from ...dataset.base import Dataset
-from ...storage.paths import Files
+from ..options import options_of
 from .opennmt import SequenceRecordSource
 
 
@@ -18,14 +17,13 @@ class SequenceRecordDataset(Dataset):
         with_ids: also give `id`, the utterance id that `convert.ark_to_records` stores.
         skip_damaged: leave out up to this many damaged records, with a warning, instead of raising.
         storage_options: for fsspec, if `files` are URLs.
+
+    Example:
+        >>> path = rio.create_sequence_records([np.ones((3, 2)), np.ones((5, 2))], "speech.records")
+        >>> [record["tensor"].shape for record in rio.SequenceRecordDataset(path)]
+        [(3, 2), (5, 2)]
     """
 
-    def __init__(
-        self,
-        files: Files,
-        *,
-        with_ids: bool = False,
-        skip_damaged: int = 0,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(SequenceRecordSource.open(files, with_ids, storage_options).skipping(skip_damaged))
+    @options_of(SequenceRecordSource)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(SequenceRecordSource(*arguments, **options))

@@ -6,22 +6,22 @@ Version 2 stores it as the feature list `values`. Version 1 stores a flat `value
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..._support.lazy import lazy
 from ...columns.column import Column, Columns
-from ...columns.values import as_array
+from ...columns.values import Array, as_array
 from ...errors import Place, RowError, SchemaError, unknown_feature
 from ...features import Feature, Request, cast
-from ...storage.paths import DataFile, Files
+from ...storage.paths import Files
 from ..tfrecord.decode import Decoder
 from ..tfrecord.finding import find_tfrecords
 from ..tfrecord.locate import IN_LISTS, SECTION_SUFFIXES
 from ..tfrecord.reduce import Matrix
-from ..tfrecord.rows import Rows
+from ..tfrecord.rows import RecordBuffer
 from ..tfrecord.source import TFRecordSource
 from ..tfrecord.writer import TFRecordWriter
 
@@ -31,15 +31,17 @@ _FLOAT32 = np.dtype(np.float32)
 class SequenceRecordSource(TFRecordSource):
     format = "SequenceRecord"
 
-    def __init__(self, files: Sequence[DataFile], with_ids: bool) -> None:
-        super().__init__(files, Request.parse(None))
+    def __init__(
+        self,
+        files: Files,
+        *,
+        with_ids: bool = False,
+        skip_damaged: int = 0,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(find_tfrecords(files, storage_options), Request.parse(None))
         self._with_ids = with_ids
-
-    @classmethod
-    def open(  # type: ignore[override]
-        cls, files: Files, with_ids: bool = False, storage_options: Any = None
-    ) -> SequenceRecordSource:
-        return cls(find_tfrecords(files, storage_options), with_ids)
+        self.skipping(skip_damaged)
 
     @lazy
     def _stored(self) -> dict[str, Feature]:
@@ -100,21 +102,36 @@ class SequenceRecordSource(TFRecordSource):
         return {name: columns[name] for name in names}
 
 
-def write_sequence_record(vector: Any, writer: Any) -> None:
-    """Write a `[steps, depth]` array, tensor or nested list as float32, to our `TFRecordWriter` or TensorFlow's."""
+class PayloadWriter(Protocol):
+    def write(self, record: bytes, /) -> object: ...
+
+
+def write_sequence_record(vector: Array, writer: PayloadWriter) -> None:
+    """Write a `[steps, depth]` array, tensor or nested list as float32, to our `TFRecordWriter` or TensorFlow's.
+
+    Example:
+        >>> with rio.TFRecordWriter("speech.records") as writer:
+        ...     rio.write_sequence_record([[1, 2], [3, 4]], writer)
+        >>> next(iter(rio.SequenceRecordDataset("speech.records")))["tensor"].tolist()
+        [[1.0, 2.0], [3.0, 4.0]]
+    """
     record: Any = as_record(as_matrix(vector))
     if not isinstance(writer, TFRecordWriter):
-        (rows := Rows()).add(record)
+        (rows := RecordBuffer()).add(record)
         record = next(rows.take()).view(0).tobytes()
     writer.write(record)
 
 
 def create_sequence_records(
-    vectors: Iterable[Any], path: str | os.PathLike[str], compression: str | None = None, *, overwrite: bool = False
+    vectors: Iterable[Array], path: str | os.PathLike[str], compression: str | None = None, *, overwrite: bool = False
 ) -> str:
     """Write `[steps, depth]` vectors of one depth to a file that OpenNMT-tf 2 reads, and return its path.
 
     With `compression="gzip"` the path gains `.gz` if it lacks it, since OpenNMT-tf goes by the name.
+
+    Example:
+        >>> rio.create_sequence_records([np.ones((3, 2)), np.ones((5, 2))], "speech.records", "gzip")
+        'speech.records.gz'
     """
     depth = 0
     with open_writer(path, compression, overwrite) as writer:
@@ -148,7 +165,7 @@ class _PlainOrGzip(TFRecordWriter):
         return [plain, f"{plain}.gz"]
 
 
-def as_matrix(vector: Any, depth: int = 0) -> np.ndarray:
+def as_matrix(vector: Array, depth: int = 0) -> np.ndarray:
     """As float32. Unless `depth` is 0, steps must have that many values."""
     try:
         array = as_array(vector)

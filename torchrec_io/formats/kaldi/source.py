@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ class KaldiSource(Origin):
         self.files, self._most = list(files), most
 
     @classmethod
-    def open(cls, files: Files, storage_options: Any = None) -> KaldiSource:
+    def open(cls, files: Files, storage_options: Mapping[str, Any] | None = None) -> KaldiSource:
         return cls(find_files(files, (*NOT_DATA, "*.scp"), storage_options))
 
     @lazy

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._native.jit import I64, U8Out, gil_kernel
 from ..._native.memory import store8, store64
-from ...columns.values import as_array
+from ...columns.values import advice_on_record, as_array
 from ...errors import RowError
 from ...features import cast
 from .schema import Field, Schema
@@ -61,7 +61,8 @@ class Encoder:
     def __call__(self, row: Any) -> Row:
         """Raises `RowError`, whose row number means nothing."""
         if type(row) is not dict and not isinstance(row, Mapping):
-            raise RowError(0, f"a row must be a dict, not {type(row).__name__}")
+            advice = advice_on_record(row, "write_raw_data")
+            raise RowError(0, f"a row must be a dict, not {type(row).__name__}{advice}")
         scalars, parts, size, name = {}, [], 0, None
         try:
             for name, convert in self._scalars:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..._support.arguments import whole_number
+from ...columns.values import check_yields_records
 from ...errors import Place, RowError, SchemaError
 from ...features import as_names
 from ...storage.writer import Writer
@@ -18,6 +19,8 @@ from .names import shard_paths
 from .output import SetOutput
 from .schema import Field, Schema, parse_schema
 from .shards import find_shards
+
+Declared: TypeAlias = Mapping[str, Mapping[str, Any]]
 
 _MAX_DESC = 16 << 20
 
@@ -34,9 +37,11 @@ class FileWriter(Writer):
         skip_invalid: leave out rows that do not fit the schema, count them in `skipped`, and warn at `commit`.
 
     Example:
-        >>> with FileWriter("train.mindrecord") as writer:  # doctest: +SKIP
-        ...     writer.add_schema({"ids": {"type": "int32", "shape": [-1]}, "label": {"type": "int64"}})
+        >>> with rio.mindrecord.FileWriter("train.mindrecord") as writer:
+        ...     _ = writer.add_schema({"ids": {"type": "int32", "shape": [-1]}, "label": {"type": "int64"}})
         ...     writer.write_raw_data([{"ids": [5, 3, 9], "label": 1}])
+        >>> next(iter(rio.MindRecordDataset("train.mindrecord")))["ids"]
+        array([5, 3, 9], dtype=int32)
     """
 
     def __init__(
@@ -77,7 +82,9 @@ class FileWriter(Writer):
         writer._warn_if_dropped()
         return writer
 
-    def add_schema(self, schema: Any = None, desc: str | None = None, *, content: Any = None) -> int:
+    def add_schema(
+        self, schema: Declared | None = None, desc: str | None = None, *, content: Declared | None = None
+    ) -> int:
         """Declare the fields, as `{name: {"type": ..., "shape": [...]}}`. `content` is MindSpore's word for `schema`.
 
         The old type `"number"` becomes int64 if every value is an integer, and otherwise (or with a shape) float64.
@@ -180,9 +187,10 @@ class FileWriter(Writer):
 
     def _encoded(self, given: Iterable[Any]) -> tuple[list[Row], int]:
         """The rows that fit, and the size of their largest record."""
-        is_list = type(given) is list
-        if not is_list and isinstance(given, Mapping | str | bytes):
-            raise TypeError(f"a list of rows is needed, not a {type(given).__name__}")
+        if not (is_list := type(given) is list):
+            check_yields_records(given, "write_raw_data")
+            if isinstance(given, Mapping | str | bytes):
+                raise TypeError(f"a list of rows is needed, not a {type(given).__name__}")
         self._start()
         encode, rows, faults, largest = self._encode, [], [], 0
         seen = set(encode.fractional), set(encode.not_finite)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ..._support.arguments import whole_number
 from ..._support.lazy import lazy
 from ...columns.column import Columns
+from ...columns.values import DType
 from ...errors import Place, SchemaError, nearest
 from ...features import Feature, FeatureSpec, Request, as_names
 from ...plan.order import Layout
@@ -27,20 +28,15 @@ _INDEX_VERSION = 3
 class CsvSource(TextSource):
     format = "CSV"
 
-    def __init__(self, files: Sequence[DataFile], request: Request, options: Options, float_dtype: str) -> None:
-        super().__init__(files)
-        self._request, self._options, self._float_dtype, self.encoding = request, options, float_dtype, options.encoding
-
-    @classmethod
-    def open(
-        cls,
+    def __init__(
+        self,
         files: Files,
         features: FeatureSpec = None,
         *,
         header: bool | Iterable[str] | None = None,
         delimiter: str | None = None,
         na_value: str | Iterable[str] = (),
-        float_dtype: Any = "float64",
+        float_dtype: DType = "float64",
         decimal: str | None = None,
         quote: str | None = "auto",
         trim: bool | None = None,
@@ -48,9 +44,9 @@ class CsvSource(TextSource):
         empty_rows: str | None = None,
         encoding: str = "utf-8",
         skip_damaged: int = 0,
-        storage_options: Any = None,
-    ) -> CsvSource:
-        request = Request.parse(features)
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._request = request = Request.parse(features)
         for name, given in request.named.items():
             if given and (given.shape != () or given.encoding):
                 raise ValueError(f"a column holds one value a row, but {name!r} is {given}")
@@ -58,7 +54,7 @@ class CsvSource(TextSource):
         if empty_rows is None and not request.rest and all(map(may_be_missing, request.named.values())):
             empty_rows = "keep"
         na_values = as_names(() if na_value is None else na_value if isinstance(na_value, Iterable) else [na_value])
-        options = Options(
+        self._options = Options(
             header=names,
             delimiter=delimiter,
             quote=quote,
@@ -69,11 +65,12 @@ class CsvSource(TextSource):
             na_values=tuple(map(str, na_values)),
             empty_rows=empty_rows,
         )
-        _check(options)
+        _check(self._options)
         if Feature(float_dtype).numpy_dtype.kind != "f":
             raise TypeError(f"float_dtype must be a floating-point dtype, not {float_dtype!r}")
-        found = find_files(files, storage_options=storage_options)
-        return cls(found, request, options, Feature(float_dtype).dtype).skipping(skip_damaged)
+        self._float_dtype, self.encoding = Feature(float_dtype).dtype, self._options.encoding
+        super().__init__(find_files(files, storage_options=storage_options))
+        self.skipping(skip_damaged)
 
     @property
     def scanner_key(self) -> Any:

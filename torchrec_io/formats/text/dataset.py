@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...dataset.base import Dataset
-from ...features import FeatureSpec
-from ...storage.paths import Files
+from ..options import options_of
 from .csv import CsvSource
 from .libsvm import LibSVMSource
 from .lines import TextLineSource
@@ -23,19 +21,16 @@ class TextLineDataset(Dataset):
         encoding: the files' encoding, or None to get `bytes`.
         skip_damaged: leave out up to this many records that cannot be read, with a warning, instead of raising.
         storage_options: for fsspec, if `files` are URLs.
+
+    Example:
+        >>> np.savetxt("lines.txt", ["# greetings", "hello", "good day"], "%s")
+        >>> list(rio.TextLineDataset("lines.txt", comment="#"))
+        [{'text': 'hello'}, {'text': 'good day'}]
     """
 
-    def __init__(
-        self,
-        files: Files,
-        skip: int = 0,
-        comment: str | bytes | None = None,
-        *,
-        encoding: str | None = "utf-8",
-        skip_damaged: int = 0,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(TextLineSource.open(files, skip, comment, encoding, skip_damaged, storage_options))
+    @options_of(TextLineSource)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(TextLineSource(*arguments, **options))
 
 
 class CsvDataset(Dataset):
@@ -60,43 +55,16 @@ class CsvDataset(Dataset):
         encoding: the files' encoding.
         skip_damaged: leave out up to this many records that cannot be read, with a warning, instead of raising.
         storage_options: for fsspec, if `files` are URLs.
+
+    Example:
+        >>> np.savetxt("table.csv", [[1, 0.5], [2, 1.5]], "%g", ",", header="id,x", comments="")
+        >>> next(iter(rio.CsvDataset("table.csv").batch(2)))
+        {'id': tensor([1, 2]), 'x': tensor([0.5000, 1.5000], dtype=torch.float64)}
     """
 
-    def __init__(
-        self,
-        files: Files,
-        features: FeatureSpec = None,
-        *,
-        header: bool | Iterable[str] | None = None,
-        delimiter: str | None = None,
-        na_value: str | Iterable[str] = (),
-        float_dtype: Any = "float64",
-        decimal: str | None = None,
-        quote: str | None = "auto",
-        trim: bool | None = None,
-        skip: int = 0,
-        empty_rows: str | None = None,
-        encoding: str = "utf-8",
-        skip_damaged: int = 0,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        source = CsvSource.open(
-            files,
-            features,
-            header=header,
-            delimiter=delimiter,
-            na_value=na_value,
-            float_dtype=float_dtype,
-            decimal=decimal,
-            quote=quote,
-            trim=trim,
-            skip=skip,
-            empty_rows=empty_rows,
-            encoding=encoding,
-            skip_damaged=skip_damaged,
-            storage_options=storage_options,
-        )
-        super().__init__(source)
+    @options_of(CsvSource)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(CsvSource(*arguments, **options))
 
 
 class LibSVMDataset(Dataset):
@@ -114,30 +82,13 @@ class LibSVMDataset(Dataset):
         multilabel: `label` is a list, written with commas.
         skip_damaged: leave out up to this many records that cannot be read, with a warning, instead of raising.
         storage_options: for fsspec, if `files` are URLs.
+
+    Example:
+        >>> np.savetxt("train.svm", ["1 0:0.5 2:2", "0 1:3"], "%s")
+        >>> [row["values"].tolist() for row in rio.LibSVMDataset("train.svm", 3, dense=True)]
+        [[0.5, 0.0, 2.0], [0.0, 3.0, 0.0]]
     """
 
-    def __init__(
-        self,
-        files: Files,
-        num_features: int | None,
-        dtype: Any = "float32",
-        label_dtype: Any = None,
-        *,
-        dense: bool = False,
-        zero_based: bool = True,
-        multilabel: bool = False,
-        skip_damaged: int = 0,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        source = LibSVMSource.open(
-            files,
-            num_features,
-            dtype,
-            label_dtype,
-            dense=dense,
-            zero_based=zero_based,
-            multilabel=multilabel,
-            skip_damaged=skip_damaged,
-            storage_options=storage_options,
-        )
-        super().__init__(source)
+    @options_of(LibSVMSource)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(LibSVMSource(*arguments, **options))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,10 @@ from ..._support.arguments import whole_number
 from ..._support.lazy import lazy
 from ...columns.blobs import Blobs
 from ...columns.column import Column, Columns, offsets_of, owner
+from ...columns.values import DType
 from ...errors import CorruptRecordError, RowError, SchemaError
 from ...features import Feature, cast, inferred
-from ...storage.paths import DataFile, Files, find_files
+from ...storage.paths import Files, find_files
 from .decoding import excerpt
 from .numbers import FLOAT, Numbers, parse_numbers
 from .scanning import CR, LF, SPACE, TAB, Chunk, Scanner, TextSource, whole_lines
@@ -32,42 +33,29 @@ class LibSVMSource(TextSource):
 
     def __init__(
         self,
-        files: Sequence[DataFile],
-        num_features: int | None,
-        dtype: Any,
-        label_dtype: Any,
-        dense: bool,
-        zero_based: bool,
-        multilabel: bool,
-    ) -> None:
-        super().__init__(files)
-        self._num_features, self._dense, self._multilabel = num_features, dense, multilabel
-        self._first_index = 0 if zero_based else 1
-        self._value = Feature(dtype, (num_features if dense else None,))
-        self._label_dtype = label_dtype and Feature(label_dtype).dtype
-        if self._value.is_text or self._label_dtype in ("str", "bytes"):
-            raise TypeError(f"dtype and label_dtype must be numeric, not {dtype!r} and {label_dtype!r}")
-
-    @classmethod
-    def open(
-        cls,
         files: Files,
-        num_features: int | None = None,
-        dtype: Any = "float32",
-        label_dtype: Any = None,
+        num_features: int | None,
+        dtype: DType = "float32",
+        label_dtype: DType | None = None,
         *,
         dense: bool = False,
         zero_based: bool = True,
         multilabel: bool = False,
         skip_damaged: int = 0,
-        storage_options: Any = None,
-    ) -> LibSVMSource:
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         if zero_based not in (True, False):
             raise ValueError(f"zero_based must be True or False, not {zero_based!r}; a guess could differ by split")
         if dense or num_features is not None:
             num_features = whole_number(num_features, "num_features", 1)
-        found = find_files(files, storage_options=storage_options)
-        return cls(found, num_features, dtype, label_dtype, dense, zero_based, multilabel).skipping(skip_damaged)
+        self._num_features, self._dense, self._multilabel = num_features, dense, multilabel
+        self._first_index = 0 if zero_based else 1
+        self._value = Feature(dtype, (num_features if dense else None,))
+        self._label_dtype = Feature(label_dtype).dtype if label_dtype else None
+        if self._value.is_text or self._label_dtype in ("str", "bytes"):
+            raise TypeError(f"dtype and label_dtype must be numeric, not {dtype!r} and {label_dtype!r}")
+        super().__init__(find_files(files, storage_options=storage_options))
+        self.skipping(skip_damaged)
 
     @property
     def scanner_key(self) -> Any:
@@ -167,7 +155,7 @@ class _Part(NamedTuple):
             raise RowError(owner(self.bounds, error.row), error.cause + hint, self.name) from None
 
 
-class _Rows(NamedTuple):
+class _Lines(NamedTuple):
     labels: _Part
     queries: _Part
     values: _Part
@@ -175,7 +163,7 @@ class _Rows(NamedTuple):
     is_sorted: bool
 
 
-def _parse(records: Blobs, multilabel: bool) -> _Rows:
+def _parse(records: Blobs, multilabel: bool) -> _Lines:
     """The first line of each record. Raises `RowError`."""
     count, text = len(records), records.buffer[records.starts[0] : records.stops[-1]] if len(records) else b""
     pairs = np.count_nonzero(text == _COLON)
@@ -196,7 +184,7 @@ def _parse(records: Blobs, multilabel: bool) -> _Rows:
         _Part(name, parse_numbers(fields[edges[0] : edges[-1]]), edges - edges[0])
         for name, edges in zip(("label", "qid", "values"), bounds)
     ]
-    return _Rows(parts[0], parts[1], parts[2], indices[bounds[2, 0] : bounds[2, -1]], is_sorted)
+    return _Lines(parts[0], parts[1], parts[2], indices[bounds[2, 0] : bounds[2, -1]], is_sorted)
 
 
 def _coalesced(indices: np.ndarray, values: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,25 +29,22 @@ _LONGEST_LOOKED_AT = 1 << 20
 class TextLineSource(TextSource):
     format = "text"
 
-    def __init__(self, files: Sequence[DataFile], skip: int, comment: str | bytes | None, encoding: str | None) -> None:
-        super().__init__(files)
-        self._skip, self._comment, self.encoding = skip, comment, encoding
-
-    @classmethod
-    def open(
-        cls,
+    def __init__(
+        self,
         files: Files,
         skip: int = 0,
         comment: str | bytes | None = None,
+        *,
         encoding: str | None = "utf-8",
         skip_damaged: int = 0,
-        storage_options: Any = None,
-    ) -> TextLineSource:
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         if comment is not None and not (isinstance(comment, str | bytes) and comment):
             raise ValueError(f"comment must be the text that comment lines start with, or None, not {comment!r}")
-        codec = None if encoding is None else codec_name(encoding)
-        found = find_files(files, storage_options=storage_options, is_data=_is_json_lines)
-        return cls(found, whole_number(skip, "skip"), comment, codec).skipping(skip_damaged)
+        self._skip, self._comment = whole_number(skip, "skip"), comment
+        self.encoding = None if encoding is None else codec_name(encoding)
+        super().__init__(find_files(files, storage_options=storage_options, is_data=_is_json_lines))
+        self.skipping(skip_damaged)
 
     @property
     def scanner_key(self) -> Any:

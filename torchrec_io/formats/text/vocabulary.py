@@ -8,7 +8,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from ...sources.base import Source
 from ...storage.atomic import PendingFiles
 from ...storage.paths import Files
 from .lines import TextLineSource
+
+if TYPE_CHECKING:
+    from ...dataset import IndexedDataset
 
 SPECIALS = ("<pad>", "<unk>", "<s>", "</s>")
 _USUAL = {"default": ("<unk>", "[UNK]", "<UNK>"), "bos": ("<s>", "<bos>", "[CLS]"), "eos": ("</s>", "<eos>", "[SEP]")}
@@ -34,7 +37,7 @@ class Vocabulary:
             is one; without any, an unknown token raises `KeyError`.
 
     Example:
-        >>> Vocabulary(["<unk>", "<s>", "hello"]).encode("hello you", bos=True)
+        >>> rio.Vocabulary(["<unk>", "<s>", "hello"]).encode("hello you", bos=True)
         array([1, 2, 0])
     """
 
@@ -67,7 +70,7 @@ class Vocabulary:
             counts: each line ends in a count or score, as in fairseq's and SentencePiece's files, which is dropped.
             verbatim: each line is a token as it stands, with any spaces around it and any number at its end.
         """
-        source = TextLineSource.open(path, encoding=encoding, storage_options=storage_options)
+        source = TextLineSource(path, encoding=encoding, storage_options=storage_options)
         lines = source.read(np.arange(len(source)))["text"].rows() if len(source) else []
         while lines and (not lines[-1] or (not verbatim and re.fullmatch("  +", lines[-1]))):
             lines.pop()
@@ -94,7 +97,7 @@ class Vocabulary:
     @classmethod
     def from_dataset(
         cls,
-        dataset: Any,
+        dataset: Iterable[str | bytes | Iterable[str] | Mapping[str, Any]] | IndexedDataset,
         feature: str | Iterable[str] = "text",
         *,
         specials: Iterable[str] = SPECIALS,
@@ -142,7 +145,7 @@ class Vocabulary:
             raise TypeError(f"a token is a str, not {token!r}; for the token of an id, use .token(id)")
         return self._look_up([token])[0]
 
-    def token(self, number: Any) -> str:
+    def token(self, number: SupportsIndex) -> str:
         """An id's token."""
         if not 0 <= operator.index(number) < len(self):
             raise IndexError(f"the id {number} is outside the vocabulary of {len(self)} tokens")
@@ -162,7 +165,7 @@ class Vocabulary:
             ids.append(self._id_of(eos, "eos"))
         return np.array(ids, np.int64)
 
-    def decode(self, ids: Any) -> list[str]:
+    def decode(self, ids: Iterable[SupportsIndex]) -> list[str]:
         """The tokens of a list, array or tensor of ids."""
         return [self.token(number) for number in (ids.tolist() if hasattr(ids, "tolist") else ids)]
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...columns.blobs import Blobs
+from ...columns.values import advice_on_record
 from ...errors import RowError
 from .encode import PAYLOAD, Cells, encode_columns, encode_rows
 from .reduce import MISFITS, SCALARS, reduce, reduce_column
@@ -18,7 +19,7 @@ _RECORD_OVERHEAD = 256
 _UNKNOWN = None, 0, None, None
 
 
-class Rows:
+class RecordBuffer:
     """Sees that a feature has one type in all records. A `RowError` has the record's number among those that wait."""
 
     def __init__(self) -> None:
@@ -27,37 +28,37 @@ class Rows:
 
     def _clear(self) -> None:
         self.is_full, self._size = False, 0
-        # A slot stands for a name and a form. The lists are flat, or the garbage collector would be kept busy.
-        self._slots: dict[tuple[str, int], int] = {("", PAYLOAD): 0}
-        self._cell_slots: list[int] = []
+        # A key stands for a name and a form. The lists are flat, or the garbage collector would be kept busy.
+        self._keys: dict[tuple[str, int], int] = {("", PAYLOAD): 0}
+        self._cell_keys: list[int] = []
         self._parts: list[bytes] = []
         self._bounds = [0]
         self._last: dict[str, tuple[Any, int, Any, Any]] = {}
-        """By name: the last value's class if it is among `SCALARS`, its slot, its form or packer, and its type."""
+        """By name: the last value's class if it is among `SCALARS`, its key, its form or packer, and its type."""
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def add(self, record: Any) -> None:
         """Add a dict, bytes or a protobuf message, or raise and add nothing."""
-        parts, slots, size = self._parts, self._cell_slots, self._size + _RECORD_OVERHEAD
+        parts, keys, size = self._parts, self._cell_keys, self._size + _RECORD_OVERHEAD
         if type(record) is not dict and (type(record) is bytes or not isinstance(record, Mapping)):
             parts.append(data := record if type(record) is bytes else _payload(record))
-            slots.append(0)
+            keys.append(0)
             size += len(data)
         else:
             last, types, name, value = self._last, len(self._types), None, None
             try:
                 for name, value in record.items():
-                    kind, slot, how, known = last.get(name, _UNKNOWN)
+                    kind, key, how, known = last.get(name, _UNKNOWN)
                     if type(value) is kind:
                         data = how(value)
                     else:
                         form, data, found = reduce(value)
                         if form != how or found != known:
-                            slot = self._learn(name, type(value), form, found)
+                            key = self._learn(name, type(value), form, found)
                     parts.append(data)
-                    slots.append(slot)
+                    keys.append(key)
                     size += len(data) + 32
             except BaseException as error:
                 self._go_back(len(self), types)
@@ -91,29 +92,29 @@ class Rows:
 
     def take(self) -> Iterator[Blobs]:
         """The payloads of the records that wait, a block at a time."""
-        names, forms = zip(*self._slots)
-        slots, parts, bounds = np.array(self._cell_slots, np.int64), self._parts, np.array(self._bounds, np.int64)
+        names, forms = zip(*self._keys)
+        keys, parts, bounds = np.array(self._cell_keys, np.int64), self._parts, np.array(self._bounds, np.int64)
         step = len(self) // max(self._size // _BLOCK_BYTES, 1) or 1
         self._clear()
         for first in range(0, len(bounds) - 1, step):
             edges = bounds[first : first + step + 1]
             own = slice(edges[0], edges[-1])
-            cells = Cells.of(np.take(forms, slots[own]), parts[own])
-            yield encode_rows(names, slots[own], cells, edges - edges[0])
+            cells = Cells.of(np.take(forms, keys[own]), parts[own])
+            yield encode_rows(names, keys[own], cells, edges - edges[0])
 
     def _learn(self, name: str, kind: type, form: int, found: str | None) -> int:
-        """Check a value that is unlike the last of its name, and give its slot."""
+        """Check a value that is unlike the last of its name, and give its key."""
         if not _is_name(name):
             raise RowError(len(self), f"feature names must be str that UTF-8 can spell, not {name!r}")
         if found and (known := self._types.setdefault(name, found)) != found:
             cause = f"is {found} here but {known} in earlier records, and no reader could give it one type"
             raise RowError(len(self), cause, name)
-        slot = self._slots.setdefault((name, form), len(self._slots))
-        self._last[name] = (kind, slot, SCALARS[kind], found) if kind in SCALARS else (None, slot, form, found)
-        return slot
+        key = self._keys.setdefault((name, form), len(self._keys))
+        self._last[name] = (kind, key, SCALARS[kind], found) if kind in SCALARS else (None, key, form, found)
+        return key
 
     def _go_back(self, records: int, types: int) -> None:
-        del self._bounds[records + 1 :], self._parts[self._bounds[-1] :], self._cell_slots[self._bounds[-1] :]
+        del self._bounds[records + 1 :], self._parts[self._bounds[-1] :], self._cell_keys[self._bounds[-1] :]
         self._types = dict(itertools.islice(self._types.items(), types))
         self._last.clear()
 
@@ -123,7 +124,8 @@ def _payload(record: Any) -> bytes:
         return bytes(record)
     if hasattr(record, "SerializeToString"):
         return record.SerializeToString()
-    raise TypeError(f"a record must be a dict, bytes or a protobuf message, not {type(record).__name__}")
+    advice = advice_on_record(record, "write_batch")
+    raise TypeError(f"a record must be a dict, bytes or a protobuf message, not {type(record).__name__}{advice}")
 
 
 def _is_name(name: Any) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..._support.arguments import whole_number
 from ...columns.blobs import Blobs
+from ...columns.values import check_yields_records
 from ...errors import Place, RecordError, RowError, SchemaError
 from ...storage.atomic import local_path
 from ...storage.compression import WINDOW_BITS
@@ -16,7 +17,12 @@ from ...storage.paths import shard_names
 from ...storage.writer import Writer
 from . import framing
 from .output import Output
-from .rows import Rows
+from .rows import RecordBuffer
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
+Record: TypeAlias = "Mapping[str, Any] | bytes | bytearray | memoryview | Message"
 
 _FEW_RECORDS = 40  # So few are written sooner one by one than as columns.
 
@@ -34,13 +40,15 @@ class TFRecordWriter(Writer):
         shards: with more than 1, `path-00000-of-0000N` and so on each get a consecutive run of the records, so that
             `path@N` reads them in the order written.
         compression: None, `"gzip"` or `"zlib"`.
-        overwrite: replace the files of an earlier run, whatever its count of shards.
+        overwrite: replace the files of an earlier run, whatever its count of shards, all at once.
         expected_records: lets records go straight to their shards, where otherwise they wait in an uncompressed hidden
             file until `close`. A wrong count only makes the shards uneven.
 
     Example:
-        >>> with TFRecordWriter("train.tfrecord") as writer:  # doctest: +SKIP
+        >>> with rio.TFRecordWriter("new.tfrecord") as writer:
         ...     writer.write({"ids": [5, 3, 9], "label": 1})
+        >>> next(iter(rio.TFRecordDataset("new.tfrecord")))["ids"]
+        array([5, 3, 9])
     """
 
     def __init__(
@@ -63,9 +71,9 @@ class TFRecordWriter(Writer):
         warning = f"the writer of {self._files.paths[0]!r} was never closed, so the file was not made"
         self._warnings_if_dropped.append(f"{warning}; use it in a `with` block")
         self.num_records = self._flushed = 0
-        self._rows = Rows()
+        self._rows = RecordBuffer()
 
-    def write(self, record: Any) -> None:
+    def write(self, record: Record) -> None:
         """Write a dict, a protobuf message or bytes. A record that is refused leaves the writer as it was."""
         self._turn.acquire()  # A `with` block would add another tenth to the time of a small record.
         try:
@@ -80,13 +88,14 @@ class TFRecordWriter(Writer):
         finally:
             self._turn.release()
 
-    def write_batch(self, columns: Any) -> None:
+    def write_batch(self, columns: Mapping[str, Any] | Iterable[Record]) -> None:
         """Write many records, as a dict of equally long arrays or lists, or as a list of records. All or none."""
         with self._turn:
             if not self._files.is_open:
                 raise self._not_open()
             if isinstance(columns, str | bytes):
                 raise TypeError("write_batch takes a dict of columns or a list of records; use write for one record")
+            check_yields_records(columns, "write_batch")
             if isinstance(columns, Mapping):
                 if self._common_length(columns) > _FEW_RECORDS and (payloads := self._rows.encode_columns(columns)):
                     self._flush(payloads)
