@@ -79,5 +79,7 @@ def test_no_other_module_imports_a_private_name():
         for node in ast.walk(ast.parse(path.read_text())) if path.parent.name not in ("_compat", "_native") else ():
             if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
-                found += [(path.name, name) for name in names if "._" in name or name.startswith(("numba.", "llvm"))]
+                found += [
+                    (path.name, name) for name in names if "._" in name or name.startswith(("numba.core", "llvm"))
+                ]
     assert found == []

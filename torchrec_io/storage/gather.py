@@ -35,13 +35,13 @@ from .._native.memory import (
     prefetch,
 )
 from .._support.machine import usable_memory
+from .._support.threads import in_threads
 from ..columns.blobs import Blobs
 from ..columns.column import offsets_of
 from ..errors import CorruptRecordError, Place
 from . import cache
 from .copies import Copies
 from .datafile import DataFile
-from .parallel import in_threads
 from .readahead import Ranges, ReadAhead
 from .staging import TRAILER, staged_path
 

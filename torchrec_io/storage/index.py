@@ -19,6 +19,7 @@ from .._native.memory import address_of, bytes_at, load64
 from .._native.search import find_cell
 from .._support.machine import usable_cores
 from .._support.progress import progress_bar
+from .._support.threads import REQUESTS, in_threads
 from ..columns.blobs import Blobs
 from ..columns.column import offsets_of, owner
 from ..errors import Place
@@ -27,7 +28,6 @@ from .arrays import Arrays
 from .compression import inflated
 from .datafile import DataFile
 from .gather import NO_CHECKSUMS, Checksums, Reader
-from .parallel import REQUESTS, in_threads
 from .readahead import Ranges
 from .staging import Tee, open_for_scan, open_with_start, staged_path
 from .tables import Tables

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from .._support.threads import REQUESTS, in_threads
 from . import cache
 from .arrays import Arrays, read_arrays, write_arrays
 from .compression import WINDOW_BITS, open_plain
 from .datafile import DataFile
-from .parallel import REQUESTS, in_threads
 from .staging import checksum, needs_staging, stage, staged_path
 
 _TYPES = {"count": int, "size": int, "stored": int, "crc": int, "digest": str, "stamp": str, "summary": str}

@@ -13,13 +13,13 @@ import tempfile
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .arrays import read_arrays, write_arrays
+from .._compat.processes import is_spawning
+from .arrays import made_once, write_arrays
 from .locks import locked
 
 
@@ -71,7 +71,7 @@ class Scratch:
         weakref.finalize(self, _remove, self._token, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scratch, (self._token if get_spawning_popen() else None,)
+        return Scratch, (self._token if is_spawning() else None,)
 
     def path(self, name: str) -> Path:
         """The path of a file in the directory, which may not exist yet."""
@@ -98,10 +98,12 @@ class Memo:
     def get(self, key: Any, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
         """`compute` gives int64 arrays by name, each whole or in pieces."""
         if key not in self._known:
-            with self._scratch.locked(hashlib.sha256(repr(key).encode()).hexdigest()[:16]) as path:
-                while (found := read_arrays(path)) is None:
-                    arrays = compute()
-                    with open(path, "wb") as out:
-                        write_arrays(out, None, arrays)
-            self._known[key] = found.arrays
+            path = self._scratch.path(hashlib.sha256(repr(key).encode()).hexdigest()[:16])
+
+            def make() -> None:
+                arrays = compute()
+                with open(path, "wb") as out:
+                    write_arrays(out, None, arrays)
+
+            self._known[key] = made_once(path, self._scratch.locked(path.name), make).arrays
         return self._known[key]

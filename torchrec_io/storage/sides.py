@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from .._support.threads import REQUESTS, in_threads
 from .datafile import DataFile
-from .parallel import REQUESTS, in_threads
 
 _NEVER_DATA = (
     *(".*", "Thumbs.db", "*.crc", "*.md5", "*.sha256", "*.lock", "*.idx", "*.tfindex", "*.tfidx"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._native.memory import address_of
 from .._support.machine import usable_cores
-from .parallel import in_threads
+from .._support.threads import in_threads
 
 _MOST_THREADS = 8
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._support.lazy import lazy
 from ..._support.machine import usable_cores
+from ..._support.threads import in_threads
 from ...columns.column import Column, Columns
 from ...columns.conform import conform
 from ...errors import CorruptRecordError, Place, RecordError, RowError, SchemaError, unknown_feature
@@ -18,7 +19,6 @@ from ...plan.order import Layout
 from ...sources.base import Source, digest
 from ...sources.combined import Concatenated
 from ...storage.index import FileScan, is_at_hand
-from ...storage.parallel import in_threads
 from ...storage.paths import DataFile, Files
 from ..files import FileSource
 from .decode import BlobDecoder, RawDecoder
