@@ -1,5 +1,6 @@
 """Passes that other code makes inside a DataLoader's workers give each record once, or raise."""
 
+import functools
 import itertools
 import random
 
@@ -61,13 +62,17 @@ def peeks_in_one_worker(ds, _):
     yield from ds
 
 
+def sorts(ds, _):
+    yield from sorted(ds, key=lambda record: -record["id"] // 20)
+
+
 def nests(ds, _):
     for batch in DataLoader(ds, 4, collate_fn=rio.pad_collate):
         assert type(batch) is dict
         yield batch
 
 
-@pytest.mark.parametrize("make", [passes_on, builds, buffers, seeds_by_worker, peeks_in_one_worker, nests])
+@pytest.mark.parametrize("make", [passes_on, builds, buffers, seeds_by_worker, peeks_in_one_worker, sorts, nests])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_plain_wrapper_is_split_and_shuffled_anew(files, make, persistent):
     loader = through(make, rio.TFRecordDataset(files).shuffle(), files, persistent_workers=persistent)
@@ -84,6 +89,7 @@ def test_a_spawned_wrapper_that_builds_its_datasets_is_split_and_shuffled_anew(f
     assert orders[0] != orders[1]
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_wrapper_may_go_round_for_ever(files):
     def cycles(ds):
         while True:
@@ -138,11 +144,34 @@ def test_a_wrapper_that_would_lose_records_raises_and_the_fix_works(files, make)
     assert sorted(all_ids(through(make, files, False))) == EVERY
 
 
-def test_a_wrapper_that_collects_its_part_can_say_so(files):
-    def sorts(ds):
-        yield from sorted(ds, key=lambda record: -record["id"])
+@pytest.mark.usefixtures("forking")
+def test_a_side_table_beside_another_dataset_raises_and_the_fix_works(files):
+    def joins(table):
+        known = {int(record["id"]) for record in table}
+        return (record for record in rio.TFRecordDataset(files) if record["id"] in known)
 
-    assert sorted(all_ids(through(sorts, rio.TFRecordDataset(files).shard(workers=True)))) == EVERY
+    table = rio.TFRecordDataset(files, ["id"]).slice(0, 100)
+    with pytest.raises(RuntimeError, match="side table"):
+        drain(through(joins, table))
+    assert sorted(all_ids(through(joins, table.shard(0, 1, workers=False)))) == EVERY[:100]
+
+
+class Parts(IterableDataset):
+    """Torch's recipe, in which `worker_init_fn` tells each copy its part."""
+
+    def __iter__(self):
+        while True:
+            yield from self.ds.slice(self.first, None, 2)
+            if not self.is_endless:
+                return
+
+
+@pytest.mark.parametrize("is_endless", [False, True])
+def test_workers_that_are_told_their_parts_raise(files, is_endless):
+    parts = Parts()
+    parts.ds, parts.is_endless = rio.TFRecordDataset(files), is_endless
+    with pytest.raises(RuntimeError, match="never joined"):
+        drain(DataLoader(parts, None, num_workers=2, worker_init_fn=functools.partial(setattr, parts, "first")))
 
 
 def test_a_loader_in_a_wrapper_raises(files):
@@ -162,6 +191,7 @@ class Items(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("forking")
 def test_a_side_table_is_whole_in_getitem_and_in_a_map_on_any_rank(files, workers, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
@@ -171,6 +201,7 @@ def test_a_side_table_is_whole_in_getitem_and_in_a_map_on_any_rank(files, worker
     assert list(DataLoader(mapped, None, num_workers=workers)) == list(rio.Loader(mapped, None, workers)) == [120] * 4
 
 
+@pytest.mark.usefixtures("forking")
 def test_an_iterator_behind_getitem_raises_unless_it_is_split(files):
     def loader(ds):
         iterator = iter(ds)
@@ -181,6 +212,7 @@ def test_an_iterator_behind_getitem_raises_unless_it_is_split(files):
     assert all_ids(loader(rio.TFRecordDataset(files).shard(workers=True))) == EVERY[:8]
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_peek_while_one_worker_starts_disturbs_nothing(files):
     def peek(worker):
         return worker or list(itertools.islice(get_worker_info().dataset, 3))

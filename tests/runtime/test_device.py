@@ -21,6 +21,7 @@ def ds(tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=gpu)])
+@pytest.mark.usefixtures("forking")
 def test_everything_moves_but_what_is_kept(ds, device, workers):
     nested = ds.map(lambda batch: {**batch, "pair": (batch["id"], [batch["id"].numpy()]), "text": ["a"]})
     batch = next(iter(rio.Loader(nested, device, workers, keep_on_cpu=["x_length"])))
@@ -49,6 +50,9 @@ def test_objects_move_and_keep_their_types(ds, device):
     frozen, packed, counts, holder = next(iter(rio.Loader(ds.map(wrap), device, keep_on_cpu=["x_length"])))
     assert {t.device.type for t in (frozen.x, packed.data, packed.sorted_indices, counts["id"], holder)} == {device}
     assert {t.device.type for t in (frozen.x_length, packed.batch_sizes)} == {"cpu"}
+    odd = ds.map(lambda batch: (batch["x"].max(0), collections.deque(["a", batch["id"], "b"])))
+    largest, queue = next(iter(rio.Loader(odd, device)))
+    assert (largest.values.device.type, type(queue), queue[1].device.type) == (device, collections.deque, device)
     assert (type(counts["id"]), counts["other"]) == (Tagged, [])
 
 

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import itertools
 import operator
+import sys
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterator
@@ -13,14 +14,15 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from .._support.threads import map_ahead
 from ..plan.plan import Turns, Work
 from ..plan.position import Position
 from ..plan.steps import Share
 from ..sources.reading import Kept
+from .agreement import Agreement
 from .lookahead import Lookahead
 from .pacing import Pacer
 from .pipeline import FromColumns, Make, Pipeline
-from .threads import map_ahead
 
 _STEPS_TO_A_DEVICE = 8
 
@@ -46,6 +48,7 @@ class Progress:
         self.start: Position | None = None
         self.ended = self.closed = False
         self.refusal: str | None = None
+        self.agreement: Agreement | None = None
         self.on_close: list[Callable[[], Any]] = []
         self._entered = 0
         self._left: Iterator[int] = iter(())
@@ -81,6 +84,7 @@ def items_of(blocks: Blocks, progress: Progress, deliver: Callable[[Any], Any] |
     It is made of C iterators, since Python code for each item would take longer than reading a short record does.
     """
     failures: list[Exception] = []
+    is_finalizing = sys.is_finalizing  # By then, modules may have lost their names.
 
     def runs() -> Iterator[Iterator[Any]]:
         try:
@@ -97,7 +101,7 @@ def items_of(blocks: Blocks, progress: Progress, deliver: Callable[[Any], Any] |
         finally:
             progress.closed = True
             blocks.close()
-            while progress.on_close:
+            while progress.on_close and not is_finalizing():
                 progress.on_close.pop()()
 
     def end() -> bool:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from .._compat.dataloader import end_workers, end_workers_with
 from .._support.generators import seed_generators
+from .._support.threads import map_ahead
 from ..plan.permute import key_of
 from ..plan.plan import Turns
 from ..plan.position import Position
@@ -21,7 +22,6 @@ from ..plan.steps import Share
 from ..storage.scratch import Scratch
 from .iterator import Block, Blocks, Progress, items_of, read_blocks
 from .pipeline import Pipeline
-from .threads import map_ahead
 from .transport import seal_results
 from .watching import Unwatched
 

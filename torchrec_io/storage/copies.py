@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from .._support.machine import local_ranks, usable_cores
+from .._support.threads import REQUESTS, Background
 from ..errors import Place, RecordError
 from . import cache
 from .datafile import DataFile
-from .parallel import REQUESTS, Background
 from .staging import is_sound, needs_staging, stage, staged_path
 
 _COPIES_IN_A_LAP = 4

@@ -9,13 +9,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from .._support.threads import REQUESTS, in_threads
 from ..errors import CorruptRecordError, Place
 from .datafile import DataFile
-from .parallel import REQUESTS, in_threads
 from .remote import RemoteFile, retrying, shown
 from .sets import Found, check_sets, refuse_missing
 from .sides import NOT_DATA, Sides
 from .stores import Entry, Info, Location, locate
+from .swap import is_left_over
 
 Files: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
@@ -38,15 +39,20 @@ def shard_names(stem: str, count: int, suffix: str = "") -> list[str]:
 def find_files(
     files: Files,
     not_data: Sequence[str] = NOT_DATA,
-    storage_options: Any = None,
+    storage_options: Mapping[str, object] | None = None,
     is_data: Callable[[DataFile], bool] | None = None,
     whole: bool = True,
 ) -> list[DataFile]:
-    """Expand paths, URLs, globs, directories and `name@N`. Globs and directories are sorted; a list keeps its order.
+    """The data files that paths, URLs, globs, directories and `name@N` stand for, in the same order on every machine.
+
+    Globs and directories are sorted, and a list keeps its order. Finding nothing raises `FileNotFoundError`.
 
     Args:
         not_data: the names that a glob or a directory passes over, unless `is_data` claims the file.
         whole: raise if a glob or a directory lacks a shard or has it twice, or if a shard has been emptied.
+
+    >>> [file.name for file in rio.formats.find_files("*.tfrecord")]
+    ['train.tfrecord']
     """
     if isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable) or hasattr(files, "read"):
         entries: list[Any] = [files]
@@ -79,14 +85,14 @@ def is_url(spelled: str) -> bool:
 def _expand(spelled: str, sides: Sides) -> Found:
     if os.path.isdir(spelled):
         with os.scandir(spelled) as listing:
-            folders = {item.path: item.is_dir() for item in listing}
+            folders = {item.path: item.is_dir() for item in listing if not is_left_over(item.path)}
         return Found(_data_among(folders, spelled, sides, DataFile.at), spelled, "*")
     if os.path.lexists(spelled):
         return Found([DataFile.at(spelled)], spelled)
     if names := _shards(spelled):
         refuse_missing(spelled, len(names), [name for name in names if not os.path.exists(name)])
         return Found(list(map(DataFile.at, names)), spelled)
-    folders = {path: os.path.isdir(path) for path in glob.glob(spelled, recursive=True)}
+    folders = {path: os.path.isdir(path) for path in glob.glob(spelled, recursive=True) if not is_left_over(path)}
     if not folders and glob.glob(glob.escape(spelled) + "-00000-of-*"):
         raise FileNotFoundError(f"no file matches {spelled!r}; for its shards, use {spelled + '-*'!r}")
     files = _data_among(folders, spelled, sides.unless_asked(spelled), DataFile.at)

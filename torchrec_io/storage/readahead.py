@@ -13,8 +13,8 @@ from numba import types
 
 from .._native.jit import I64, U8Out, kernel
 from .._native.memory import address, address_of, c_function, store64
+from .._support.threads import Background
 from ..columns import column as columns
-from .parallel import Background
 
 Ranges: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Files, starts and sizes."""

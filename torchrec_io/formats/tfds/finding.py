@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...storage.parallel import REQUESTS, in_threads
+from ..._support.threads import REQUESTS, in_threads
 from ...storage.paths import DataFile, find_files, is_url
 from ...storage.remote import RemoteFile
 from ...storage.stores import locate
