@@ -201,10 +201,10 @@ def test_loaders_that_are_read_together_have_different_orders(ds, way, world):
 
 def test_threads_that_share_a_loader_each_get_a_whole_pass(ds):
     loader, found = rio.Loader(ds.shuffle().batch(5)), []
-    threads = [threading.Thread(target=lambda: found.append(tuple(all_ids(loader)))) for _ in range(4)]
+    threads = [threading.Thread(target=lambda: found.append(tuple(all_ids(loader)))) for _ in range(40)]
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
-    assert len(set(found)) == 4
+    assert len(set(found)) == 40
     assert all(sorted(order) == list(range(200)) for order in found)
 
 
@@ -283,7 +283,7 @@ class Model:
 
     def rebuild(self):
         self.ranks = [rio.Loader(self.ds.shuffle(seed=self.seed).batch(self.size).shard(r, 2)) for r in range(2)]
-        self.left, self.may_replay = set(range(200)), self.seed is not None
+        self.left, self.may_replay, self.is_loaded = set(range(200)), self.seed is not None, False
 
     def peek(self):
         loader = self.rng.choice(self.ranks)
@@ -295,7 +295,7 @@ class Model:
         epoch = self.rng.randrange(1000, 1 << 30)
         for loader in self.ranks:
             loader.set_epoch(epoch)
-        self.left, self.may_replay = set(range(200)), False
+        self.left, self.may_replay, self.is_loaded = set(range(200)), False, False
 
     def load(self):
         if self.saves:
@@ -303,10 +303,10 @@ class Model:
             self.rng.choice([self.rebuild, list])()
             for loader in self.ranks:
                 restored(loader, state)
-            self.left, self.may_replay = set(left), True
+            self.left, self.may_replay, self.is_loaded = set(left), True, True
 
     def run(self, stop=None):
-        order = []
+        order, before, is_look = [], set(self.left), False
         for step, batches in enumerate(zip(*self.ranks, strict=True), 1):
             order += all_ids(batches)
             assert self.left >= set(all_ids(batches))
@@ -316,13 +316,14 @@ class Model:
             if self.rng.random() < 0.1:
                 self.saves.append((self.ranks[0].state_dict(), frozenset(self.left)))
             if step == stop:
+                is_look = self.is_loaded and stop <= 16 and self.left
                 break
         else:
             assert not self.left
         assert len(order) == len(set(order))
         assert self.may_replay or tuple(order) not in self.orders
         self.orders.add(tuple(order))
-        self.left = set(range(200))
+        self.left, self.is_loaded = before if is_look else set(range(200)), False
 
     def break_off(self):
         self.run(self.rng.choice([2, 3, 20]))
@@ -404,6 +405,8 @@ def test_a_loaders_workers_follow_torchs_seed(ds):
         return plain(list(rio.Loader(ds.batch(50).map(lambda _: torch.rand(1)), num_workers=2)))
 
     assert run(1) == run(1) != run(2)
+    noisy = ds.batch(50).map(lambda _: torch.rand(1))
+    assert plain(list(rio.Loader(noisy, num_workers=1))) != plain(list(rio.Loader(noisy, num_workers=1)))
 
 
 def test_a_filter_after_a_random_map_raises(ds):

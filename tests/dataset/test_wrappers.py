@@ -160,18 +160,19 @@ class Parts(IterableDataset):
     """Torch's recipe, in which `worker_init_fn` tells each copy its part."""
 
     def __iter__(self):
-        while True:
-            yield from self.ds.slice(self.first, None, 2)
-            if not self.is_endless:
-                return
+        for _ in range(self.laps):
+            yield from rio.TFRecordDataset(self.files).slice(self.first, None, 2)
+        assert self.laps == 1, "a loop that is as good as endless must raise long before this"
 
 
-@pytest.mark.parametrize("is_endless", [False, True])
-def test_workers_that_are_told_their_parts_raise(files, is_endless):
+@pytest.mark.parametrize("laps", [1, 100])
+@pytest.mark.parametrize("context", ["fork", "forkserver"])
+def test_workers_that_are_told_their_parts_raise(files, laps, context):
     parts = Parts()
-    parts.ds, parts.is_endless = rio.TFRecordDataset(files), is_endless
+    parts.files, parts.laps = files, laps
+    tell = functools.partial(setattr, parts, "first")
     with pytest.raises(RuntimeError, match="never joined"):
-        drain(DataLoader(parts, None, num_workers=2, worker_init_fn=functools.partial(setattr, parts, "first")))
+        drain(DataLoader(parts, None, num_workers=2, worker_init_fn=tell, multiprocessing_context=context))
 
 
 def test_a_loader_in_a_wrapper_raises(files):

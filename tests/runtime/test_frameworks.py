@@ -43,7 +43,9 @@ def test_ranks_that_disagree_find_out_and_the_others_are_left_alone(folder):
     assert len(ranks[0]) == 44
     for case, own in ranks[0].items():
         name, both = case.partition("/")[2], [own, ranks[1][case]]
-        if name in named:
+        if case == "short/seed":  # A rank that is between two short passes cannot raise.
+            assert any(str(told).startswith("error") and named[name] in told for told in both)
+        elif name in named:
             assert all(str(told).startswith("error") and named[name] in told for told in both), (case, both)
         elif name == "alone":
             assert own.startswith("warning") and "shard(0, 1)" in own

@@ -143,8 +143,11 @@ def _wrappers() -> list[FrameType]:
     return [frame for frame in between if fetch and not module_of(frame).startswith((_OURS, "torch.utils.data."))]
 
 
-def dealing_wrapper() -> str | None:
-    """The name of a wrapper that asks how many workers there are, and takes parts of something."""
+def dealing_wrapper(is_checked: bool) -> str | None:
+    """The name of a wrapper that asks how many workers there are, and takes parts of something.
+
+    Unless what the workers read `is_checked` by the parent, any question about workers is enough.
+    """
     frames, info = _wrappers(), get_worker_info()
     found = [(frame.f_locals.get("self"), frame.f_code, frame.f_globals) for frame in frames]
     # An `__iter__` that returns an iterator is no longer on the stack.
@@ -152,7 +155,8 @@ def dealing_wrapper() -> str | None:
         if inspect.isfunction(method := getattr(type(wrapper), "__iter__", None)):
             found.append((wrapper, method.__code__, method.__globals__))
     for wrapper, code, names in found:
-        if asks_for_workers(code, collections.ChainMap(*map(vars, type(wrapper).__mro__), names)) and takes_parts(code):  # type: ignore[arg-type]
+        scope = collections.ChainMap(*map(dict, map(vars, type(wrapper).__mro__)), names)
+        if asks_for_workers(code, scope, is_checked) and (takes_parts(code) or not is_checked):
             return code.co_qualname
     return None
 

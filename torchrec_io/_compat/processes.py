@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from multiprocessing import active_children, context, process, reduction
+from multiprocessing import active_children, context, process, reduction, synchronize
 from typing import Any
 
 
@@ -21,6 +21,25 @@ def children() -> list[process.BaseProcess]:
 def send_as(kind: type, reduce: Callable[[Any], Any]) -> None:
     """Have multiprocessing's queues pickle a class through `reduce`."""
     reduction.ForkingPickler.register(kind, reduce)
+
+
+def send_along(find: Callable[[], Any], receive: Callable[[Any], None]) -> None:
+    """Have each DataLoader worker that is spawned `receive` what `find` gives here, unless that is None.
+
+    It travels with the event that torch gives every worker.
+    """
+
+    def reduce(event: synchronize.Event) -> Any:
+        found = find()
+        rebuild = (object.__new__, (type(event),)) if found is None else (_received, (receive, found))
+        return *rebuild, vars(event)
+
+    send_as(synchronize.Event, reduce)
+
+
+def _received(receive: Callable[[Any], None], found: Any) -> synchronize.Event:
+    receive(found)
+    return object.__new__(synchronize.Event)
 
 
 def group_store() -> Any:

@@ -57,10 +57,10 @@ def is_in_a_yielding_loop(frame: FrameType) -> bool:
     return any(first <= frame.f_lasti <= last and any(first <= at <= last for at in yields) for first, last in loops)
 
 
-def asks_for_workers(code: CodeType, names: Mapping[str, Any]) -> bool:
-    """Whether the code, or a function that it calls by one of these names, reads how many workers there are."""
+def asks_for_workers(code: CodeType, names: Mapping[str, Any], how_many: bool = True) -> bool:
+    """Whether the code, or a function that it calls by one of these names, asks about workers, or `how_many`."""
     called = [getattr(names.get(name), "__code__", code) for name in code.co_names]
-    return any({"get_worker_info", "num_workers"} <= set(one.co_names) for one in (code, *called))
+    return any({"get_worker_info", *["num_workers"] * how_many} <= set(one.co_names) for one in (code, *called))
 
 
 def takes_parts(code: CodeType) -> bool:

@@ -29,7 +29,6 @@ from ..runtime.passes import Choice, Passes
 from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import group_members
 from ..runtime.starting import Start, length_of, note_restored, own_position, own_rank, refuse_second_sharding, saved_of
-from ..runtime.watching import watch_launch
 from ..sources.base import Source
 from ..sources.maps import Map, Mapped
 from ..sources.naming import Enumerated, Renamed
@@ -63,14 +62,6 @@ class Dataset(IterableDataset[Any]):
     def __init__(self, source: Source | Pipeline) -> None:
         self._pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
         self._passes = Passes()
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker inherits nothing, so what its parent has to tell it travels with the dataset.
-        return {**vars(self), "_launch": watch_launch()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        working.launch = state.pop("_launch") or working.launch
-        vars(self).update(state)
 
     # What is in it
 

@@ -113,14 +113,17 @@ class Cursor:
         self.passes: dict[Pass, tuple[int, bool]] = {}
 
     def catch_up(self, since: int | None = None) -> list[Pass]:
-        """Take account of the passes that have moved, and return them. Those begun after `since` keep their order."""
+        """Take account of the passes that have moved, and return them.
+
+        With `since`, a pass is about to begin. It gets no order that another took after that time, or is just taking.
+        """
         moved = []
         for found, seen in list(self.passes.items()):
             is_closed, now = found.tally.closed, (found.tally.count, found.tally.ended)
             if now != seen:
                 self._follow(found)
                 moved.append(found)
-            if since and found.time > since and not is_closed and not found.is_peek:
+            if since and (found.time > since or not now[0]) and not is_closed and not found.is_peek:
                 self._move(self._own(found.start).next_turn())
             self.passes[found] = now
             if is_closed:

@@ -25,7 +25,7 @@ from ..plan.plan import Plan, Settings, Work
 from ..plan.position import Position, Terms
 from ..plan.steps import Share, Tail
 from ..sources.base import Source, digest
-from ..sources.maps import Map, named
+from ..sources.maps import Map, Mapped, named
 from ..sources.reading import Ask, Kept
 from ..storage.scratch import Memo
 from .passes import Chain
@@ -81,6 +81,12 @@ class Pipeline:
     @property
     def has_maps(self) -> bool:
         return bool(self.maps) or self.source.has_maps
+
+    @property
+    def has_plain_maps(self) -> bool:
+        """Whether a map takes no random numbers from the pass, and so may draw on the global generators."""
+        before = (step._map for step in self.source.lineage() if isinstance(step, Mapped))
+        return any(not fn.rng for fn in (*before, *self.maps))
 
     @property
     def has_records(self) -> bool:

@@ -41,7 +41,9 @@ class Pool:
             position, items = Position(*parcel[1]), [parcel[0]]
             return Block(finish(items) if finish else items, lambda _: position)
 
-        seed = key_of(start, share.rank, self.pipeline.settings.seed, torch.initial_seed())
+        # As under a DataLoader, unless every map has random numbers of its own.
+        drawn = int(torch.randint(1 << 62, (), device="cpu")) if self.pipeline.has_plain_maps else torch.initial_seed()
+        seed = key_of(start, share.rank, self.pipeline.settings.seed, drawn)
         self._feed.tell([astuple(start), share, seed])
         self.is_usable, parcels = False, None
         try:

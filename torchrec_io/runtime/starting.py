@@ -124,7 +124,7 @@ class Start:
         self._since, self.progress = next(clock), Progress()
         self._dealer = None
         if visit := working.visit():
-            self._dealer = dataloader.dealing_wrapper()
+            self._dealer = dataloader.dealing_wrapper(bool(working.launch))
             visit.refresh(passes)
 
     def blocks(self, read: Read) -> Blocks:
@@ -169,7 +169,7 @@ class Start:
         if (
             pipeline.workers is None
             and not self._is_direct
-            and (dealer := self._dealer or dataloader.dealing_wrapper())
+            and (dealer := self._dealer or dataloader.dealing_wrapper(bool(working.launch)))
         ):
             raise RuntimeError(
                 f"{dealer} seems to deal data out to workers, and a dataset splits itself among them too, so only "

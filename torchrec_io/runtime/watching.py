@@ -94,6 +94,7 @@ class _Round:
         self._path, self._read, self._due = os.path.join(folder, f"{number}.notes"), 0, 0.0
         self._passes: dict[Any, _Reported] = {}
         self._latest: dict[Any, _Reported] = {}
+        self._laps: collections.Counter[str] = collections.Counter()
         self._restored, self._lock = set[str](), threading.RLock()
         self.rival = rival
         catch_up()
@@ -134,6 +135,7 @@ class _Round:
             self._add(note, start, self._passes[key])
         tally = self._latest[note["name"], note["worker"]] = self._passes[key]
         (tally.made if note["made"] else tally.began).add(note["worker"])
+        self._laps[note["name"]] += not note["made"]
         if tally.need is not None and note["terms"][0] is not None:  # Restored workers are at different steps.
             tally.need = min(tally.need, note["terms"][0])
 
@@ -146,6 +148,14 @@ class _Round:
         if not is_current:  # `set_epoch` came while the pass was under way.
             found.choice = Choice(start)
         owner.is_lent = owner.is_lent or (is_current and not self._is_peek)
+
+    def check(self, step: Callable[[], None]) -> None:
+        """A pass that is refused is no pass, and must not move this rank's epoch on."""
+        try:
+            step()
+        except RuntimeError as error:
+            self.taken, self.ended, self.refusal = 0, False, str(error)
+            raise
 
     def hand_out(self) -> None:
         self.taken += 1
@@ -187,11 +197,10 @@ class _Round:
 
     def _check_endless_workers(self) -> None:
         """A loop without end is dealing if two workers each go round a dataset that the other has never begun."""
-        laps = collections.Counter(name for name, _ in self._passes)
         lonely = {}
         for (name, _), tally in self._passes.items():
             readers = {worker for worker in range(self.workers) if (name, worker) in self._latest}
-            if tally.note["guessed"] and len(readers) == 1 and (laps[name] > 1 or tally.need is None):
+            if tally.note["guessed"] and len(readers) == 1 and (self._laps[name] > 1 or tally.need is None):
                 lonely[min(readers)] = tally
         if len(lonely) > 1:
             (worker, tally), (other, _), *_ = lonely.items()
@@ -248,9 +257,9 @@ class _Watcher:
         try:
             item = get()
         except StopIteration:
-            self._round.end()
+            self._round.check(self._round.end)
             raise
-        self._round.hand_out()
+        self._round.check(self._round.hand_out)
         return item
 
     def restart(self) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._compat.dataloader import kept_on, worker_fetcher
+from .._compat.processes import send_along
 from ..plan.permute import key_of
 from ..plan.position import Position
 from ..storage import scratch, sharing
@@ -25,7 +26,7 @@ from .passes import Choice, Passes, clock, families, family_of
 from .watching import Launch, watch_launch
 
 launch: Launch | None = None
-"""In a worker, what its parent told it. A spawned worker hears nothing unless one of our datasets was sent to it."""
+"""In a worker, what its parent told it. A parent that has made no dataset tells it nothing."""
 
 _forking = threading.local()
 _visits = itertools.count()
@@ -37,12 +38,13 @@ def _before_fork() -> None:
     _forking.launch = watch_launch()
 
 
-def _after_fork() -> None:
+def _hear(told: Launch | None) -> None:
     global launch
-    launch = getattr(_forking, "launch", None)
+    launch = told
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=lambda: _hear(_forking.launch))
+send_along(watch_launch, _hear)
 
 
 def _main_pid() -> int:
