@@ -22,7 +22,11 @@ Shape: TypeAlias = "tuple[int | None, ...]"
 ENCODINGS = ("raw", "zlib", "tensor", "image")
 
 
-@dataclass(frozen=True, repr=False)
+class _Inferred(int):
+    """A default that inference chose. A `Feature` with one also equals the one that a user would write without it."""
+
+
+@dataclass(frozen=True, repr=False, eq=False)
 class Feature:
     """How to read one feature.
 
@@ -95,6 +99,19 @@ class Feature:
             raise ValueError(f"resize needs a height and a width, but the shape is {shape}")
         if self.resize == "bilinear" and self.dtype != "uint8":
             raise ValueError(f"bilinear resizing gives uint8, not {self.dtype}; use resize='nearest' or cast in a map")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Feature):
+            return NotImplemented
+        is_unstated = {type(self.default), type(other.default)} == {_Inferred, type(None)}
+        return self._described == other._described and (is_unstated or (self.default,) == (other.default,))
+
+    def __hash__(self) -> int:
+        return hash(self._described)
+
+    @lazy
+    def _described(self) -> tuple[Any, ...]:
+        return self.dtype, self.shape, self.encoding, self.optional, self.resize, self.length
 
     def __repr__(self) -> str:
         chosen = [(f.name, getattr(self, f.name)) for f in fields(self)[1:] if getattr(self, f.name) != f.default]
@@ -245,7 +262,7 @@ def cast(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, int]:
 def inferred(feature: Feature) -> Feature:
     """A feature that the user did not describe. A missing integer is -1 where it can be, since 0 is a class."""
     is_label = feature.optional and feature.is_fixed and feature.numpy_dtype.kind == "i"
-    return replace(feature, default=-1) if is_label else feature
+    return replace(feature, default=_Inferred(-1)) if is_label else feature
 
 
 def unify(a: Feature, b: Feature) -> Feature | None:

@@ -70,6 +70,7 @@ def test_only_before_windows_runs_once_an_episode_and_reads_only_its_features(tm
     assert len(calls) == 5
 
 
+@pytest.mark.usefixtures("forking")
 def test_global_generators_follow_the_position_and_leave_the_models_alone(ds):
     def draw(item):
         return {"id": item["id"], "noise": [torch.rand(1).item(), np.random.rand(), random.random()]}
@@ -150,6 +151,7 @@ class Jitter(rio.transforms.Transform):
         return {"noise": np.stack([columns["id"].values, seeds], 1)}
 
 
+@pytest.mark.usefixtures("forking")
 def test_a_transform_runs_ahead_keeps_the_schema_and_resumes(tmp_path):
     ds, jitter = numbered(tmp_path, 3000), Jitter()
     chain = ds.map(lambda r: {"x": r["x"][:1]}, only=["x"]).map(jitter).shuffle(seed=1).batch(10)
@@ -201,9 +203,14 @@ def test_collate_fn_is_given_each_batchs_records(ds):
         ds.batch(2, collate_fn=list, masks=True)
 
 
-def test_a_loader_keeps_its_workers_and_they_end_with_it(ds):
+def with_pid(batch):
+    return {**batch, "pid": os.getpid()}
+
+
+@pytest.mark.parametrize("context", ["fork", "forkserver"])
+def test_a_loader_keeps_its_workers_and_they_end_with_it(ds, context):
     before = set(multiprocessing.active_children())
-    loader = rio.Loader(ds.shuffle().batch(5).map(lambda b: {**b, "pid": os.getpid()}), num_workers=2)
+    loader = rio.Loader(ds.shuffle().batch(5).map(with_pid), num_workers=2, multiprocessing_context=context)
     pids = set()
     for stop in (None, 3, None):
         batches = list(itertools.islice(loader, stop))

@@ -20,6 +20,7 @@ from ..plan.plan import Turns
 from ..plan.position import Position
 from ..plan.steps import Share
 from ..storage.scratch import Scratch
+from . import working  # noqa: F401  A spawned worker finds its parent's files through it.
 from .iterator import Block, Blocks, Progress, items_of, read_blocks
 from .pipeline import Pipeline
 from .transport import seal_results

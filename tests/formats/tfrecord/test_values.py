@@ -128,3 +128,11 @@ def test_values_never_move_from_one_plain_step_to_the_next(make):
 def test_one_raw_value_a_record_is_not_taken_for_one_step(make):
     with pytest.raises(rio.SchemaError, match="does not store its shape"):
         read(make([raw([range(12)], False)] * 2, Feature("int16", (None, None, 3), encoding="raw")))
+
+
+def test_an_inferred_optional_integer_equals_both_of_its_spellings_and_keeps_its_default(tmp_path):
+    path = write_payloads(tmp_path / "data", [example(label=ints(1), x=ints(1)), example(x=ints(2))])
+    features = rio.TFRecordDataset(path).features
+    assert features["label"] == Feature("int64", optional=True) != Feature("int64", optional=True, default=-1)
+    assert features["label"] == Feature("int64", optional=True, default=-1)
+    assert [record["label"] for record in rio.TFRecordDataset(path, features)] == [1, -1]
