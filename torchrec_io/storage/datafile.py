@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
 
 from ..errors import CorruptRecordError, Place
 from .atomic import PendingFiles
+
+_PIECE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,13 @@ class DataFile:
         """The stored bytes, seekable. `whole` says that all of them will be read."""
         self.check_unchanged()
         return open(self.path, "rb")
+
+    def pieces(self, start: int, stop: int) -> Iterator[bytes]:
+        """The stored bytes from `start` to `stop`. A store is asked for just these."""
+        with self.open() as stream:
+            stream.seek(start)
+            for at in range(start, stop, _PIECE):
+                yield stream.read(min(_PIECE, stop - at))
 
     def check_unchanged(self) -> None:
         try:

@@ -126,6 +126,14 @@ class RemoteFile(DataFile):
     def open(self, whole: bool = False) -> BinaryIO:
         return io.BufferedReader(_Download(self, whole), _FIRST_REQUEST)
 
+    def pieces(self, start: int, stop: int) -> Iterator[bytes]:
+        with _Download(self, whole=False) as stream:
+            stream.seek(start)
+            while start < stop:
+                piece = stream.piece(stop - start)
+                start += len(piece)
+                yield piece
+
     def check_unchanged(self) -> None:
         """Nothing to do: reading checks the version that it gets."""
 
@@ -163,19 +171,24 @@ class _Download(io.RawIOBase):
         super().close()
 
     def readinto(self, buffer: Any) -> int:
+        piece = self.piece(len(buffer))
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+    def piece(self, most: int) -> Any:
+        """The next bytes, as many as are at hand."""
         if self._position >= self._file.size:
-            return 0
+            return b""
         if not self._piece:
             try:
-                self._piece = memoryview(retrying(self._file.location, lambda: self._next_piece(len(buffer))))
+                self._piece = memoryview(retrying(self._file.location, lambda: self._next_piece(most)))
             except Changed as change:
                 raise self._file.changed(change.args[0]) from None
             except FileNotFoundError:
                 raise self._file.changed(None) from None
-        size = min(len(buffer), len(self._piece), self._file.size - self._position)
-        buffer[:size] = self._piece[:size]
-        self._position, self._piece = self._position + size, self._piece[size:]
-        return size
+        size = min(most, len(self._piece), self._file.size - self._position)
+        self._position, piece, self._piece = self._position + size, self._piece[:size], self._piece[size:]
+        return piece
 
     def _next_piece(self, wanted: int) -> bytes:
         if self._reply and (piece := next(self._reply, None)):  # A reply that has failed gives nothing more.
