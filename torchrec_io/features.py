@@ -311,5 +311,5 @@ def feature_like(value: Any) -> Feature:
         array = value if hasattr(value, "dtype") and not isinstance(value, str | bytes) else np.asarray(value)
         dtype, axes = dtype_name(array.dtype), axes + array.ndim
     except (TypeError, ValueError):
-        dtype = "str" if isinstance(value, str) else "bytes"
+        dtype, axes = "str" if isinstance(value, str) else "bytes", axes + getattr(value, "ndim", 0)
     return Feature(dtype, (None,) * axes)

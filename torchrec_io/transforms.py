@@ -2,6 +2,7 @@
 
 from .columns.column import Column
 from .errors import RowError
+from .sources.image_transforms import CenterCrop, Decode, RandomResizedCrop, Resize
 from .sources.transformed import Transform
 
-__all__ = ["Column", "RowError", "Transform"]
+__all__ = ["CenterCrop", "Column", "Decode", "RandomResizedCrop", "Resize", "RowError", "Transform"]

@@ -45,6 +45,8 @@ def primitive(result: Any, arity: int) -> Callable[[Callable[..., Any]], Any]:
             2: lambda context, a, b: typed(a, b),
             3: lambda context, a, b, c: typed(a, b, c),
             5: lambda context, a, b, c, d, e: typed(a, b, c, d, e),
+            6: lambda context, a, b, c, d, e, f: typed(a, b, c, d, e, f),
+            8: lambda context, a, b, c, d, e, f, g, h: typed(a, b, c, d, e, f, g, h),
         }
         forms[arity].__name__ = emit.__name__
         return intrinsic(forms[arity])

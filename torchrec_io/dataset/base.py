@@ -30,6 +30,7 @@ from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import group_members
 from ..runtime.starting import Start, length_of, note_restored, own_position, own_rank, refuse_second_sharding, saved_of
 from ..sources.base import Source
+from ..sources.intact import without_broken_files
 from ..sources.maps import Map, Mapped
 from ..sources.naming import Enumerated, Renamed
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
@@ -178,7 +179,8 @@ class Dataset(IterableDataset[Any]):
             self._refuse_after("map", _BATCHING, "ds.map(transform).batch(...), since a transform works on records")
             if rng or has_options:
                 raise ValueError("a transform knows its features and draws its own numbers, so map takes no option")
-            return self._with(source=Transformed(self.source, fn))
+            source, parts = without_broken_files(self.source, fn.images, self._pipeline.parts)
+            return self._with(source=Transformed(source, fn), parts=parts)
         if not callable(fn):
             raise TypeError(f"map needs a function, not {fn!r}")
         if self._stages() & set(_BATCHING):

@@ -14,7 +14,13 @@ from ..features import Feature
 from ..sources.base import Origin, Source
 from ..storage.paths import DataFile
 
-_QUICK_RECORDS = {"filter": 20_000, "filter_length": 1_000_000, "windows": 1_000_000, "split": 10_000_000}
+_QUICK_RECORDS = {
+    "skip_damaged": 1000,
+    "filter": 20_000,
+    "filter_length": 1_000_000,
+    "windows": 1_000_000,
+    "split": 10_000_000,
+}
 _QUICK_BYTES = 32 << 20
 
 

@@ -13,6 +13,7 @@ from .._support.arguments import whole_number
 from .._support.lazy import lazy
 from ..columns.column import Columns, owner
 from ..errors import CorruptRecordError, Place, RecordError, RowError
+from ..features import Feature
 from ..plan.order import Layout
 from ..sources.base import Fetcher, Origin, Source
 from ..storage import cache
@@ -78,6 +79,15 @@ class FileSource(Origin, Format):
         if found:
             warnings.warn(f"left out {count} damaged record(s); the first: {found[0]}", stacklevel=2)
         return found
+
+    def check_more_damage(self, count: int, error: RecordError) -> None:
+        """`check_damage` for records that are found to be damaged after the scan has left others out."""
+        summaries = self.index.each_summary() if self.damaged else ()
+        self.check_damage(count + sum(records for summary in summaries for _, records in summary["damaged"]), error)
+
+    def reading_as(self, name: str, feature: Feature) -> Self:
+        known = {key: getattr(self, key) for key in ("index", "damaged", "layout")}
+        return self.remade(features={**self.features, name: feature}, **known)
 
     @lazy
     def index(self) -> Index:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 from ..sources.base import Source
+from ..sources.intact import without_broken_images
 
 P = ParamSpec("P")
 D = TypeVar("D")
@@ -25,7 +26,7 @@ def options_of(
                 options.bind(*args, **kwargs)
             except TypeError as error:
                 raise TypeError(f"{type(self).__name__}(): {error}; it takes {', '.join(options.parameters)}") from None
-            init(self, open_source(*args, **kwargs))
+            init(self, without_broken_images(open_source(*args, **kwargs)))
 
         vars(__init__)["__signature__"] = inspect.Signature(parameters)
         return __init__

@@ -110,6 +110,10 @@ class Source(ABC):
         """A source that starts with the same `count` records, and is quick to open if this one is not."""
         return self
 
+    def reading_as(self, name: str, feature: Feature) -> Source | None:
+        """For a format's source, the same records with one feature read in another way, if that needs no new scan."""
+        return None
+
     def remade(self, **changes: Any) -> Self:
         """A copy with other attributes, which has worked nothing out yet."""
         other = object.__new__(type(self))

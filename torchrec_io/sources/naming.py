@@ -23,7 +23,7 @@ class Renamed(Derived):
         self._mapping = dict(mapping)
 
     @lazy
-    def _old_names(self) -> dict[str, str]:
+    def old_names(self) -> dict[str, str]:
         self.parent.check_names(list(self._mapping))
         old_names: dict[str, str] = {}
         for old in self.parent.features:
@@ -34,10 +34,10 @@ class Renamed(Derived):
 
     @lazy
     def features(self) -> dict[str, Feature]:
-        return {new: self.parent.features[old] for new, old in self._old_names.items()}
+        return {new: self.parent.features[old] for new, old in self.old_names.items()}
 
     def stage(self, ask: Ask) -> Staged:
-        old_names, cut = self._old_names, ask.cut
+        old_names, cut = self.old_names, ask.cut
         cut = cut and cut._replace(names=tuple(old_names[name] for name in cut.names))
         staged = self.parent.stage(ask._replace(names=ask.names and [old_names[name] for name in ask.names], cut=cut))
 
@@ -52,7 +52,7 @@ class Renamed(Derived):
         return {self._mapping.get(name, name): classes for name, classes in self.parent.class_names.items()}
 
     def trace(self, name: str) -> frozenset[str]:
-        return self.parent.trace(self._old_names[name])
+        return self.parent.trace(self.old_names[name])
 
     def scalars(self, name: str) -> np.ndarray | None:
         old = next((old for old, new in self._mapping.items() if new == name), None)
@@ -60,7 +60,7 @@ class Renamed(Derived):
 
     def lengths(self, name: str) -> np.ndarray:
         self.check_names([name])
-        return self.parent.lengths(self._old_names.get(name, name))
+        return self.parent.lengths(self.old_names.get(name, name))
 
     def preview(self, count: int) -> Source:
         start = super().preview(count)

@@ -21,7 +21,7 @@ _AT_ONCE = 1 << 20
 _MOST_SKIPPED = 1000  # A preview holds the records before its own in memory too.
 
 
-def _runs(count: int) -> Iterator[np.ndarray]:
+def runs(count: int) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + _AT_ONCE, count)) for start in range(0, count, _AT_ONCE))
 
 
@@ -30,7 +30,7 @@ class Subset(Derived):
 
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         lengths = self.parent.lengths(name)
-        return (lengths[self.parent_ids(ids)] for ids in _runs(len(self)))
+        return (lengths[self.parent_ids(ids)] for ids in runs(len(self)))
 
 
 class Slice(Subset):
@@ -66,7 +66,7 @@ class Slice(Subset):
         return first + count * step if is_near else None
 
 
-class _Chosen(Subset):
+class Chosen(Subset):
     """Records that are picked once, and keep their order."""
 
     @abstractmethod
@@ -92,7 +92,7 @@ class _Chosen(Subset):
         return None
 
 
-class Split(_Chosen):
+class Split(Chosen):
     """The records that a seeded permutation sends between two fractions of the whole."""
 
     method = "split"
@@ -103,12 +103,12 @@ class Split(_Chosen):
 
     def _choose(self) -> Iterator[np.ndarray]:
         count = len(self.parent)
-        for ids in _runs(count):
+        for ids in runs(count):
             places = permute(ids, count, key_of("split", self._seed))
             yield ids[(places >= round(self._low * count)) & (places < round(self._high * count))]
 
 
-class _Filtered(_Chosen):
+class _Filtered(Chosen):
     """Records that pass a test. A map before it may give them other values in a pass, so they are tested again."""
 
     @abstractmethod
@@ -177,7 +177,7 @@ class LengthFilter(_Filtered):
 
     def _choose(self) -> Iterator[np.ndarray]:
         lengths = self.parent.lengths(self._name)
-        return (ids[self._fits(lengths[ids])] for ids in _runs(len(self.parent)))
+        return (ids[self._fits(lengths[ids])] for ids in runs(len(self.parent)))
 
     def _failures(self, columns: Columns) -> Sequence[bool] | np.ndarray:
         column = columns.get(self._name)

@@ -14,6 +14,7 @@ from ..columns.typed import typed
 from ..errors import SchemaError
 from ..features import Feature
 from .base import Source
+from .image_files import with_files
 from .maps import Merging
 from .reading import Ask, Staged
 
@@ -43,6 +44,14 @@ class Transform(ABC):
 
     is_stepwise = False
     """Whether it treats each step of an episode alone, so that `windows` need read only the steps that it uses."""
+
+    images: Sequence[str] = ()
+    """The inputs that it takes as image files. `skip_damaged` covers them. One with `encoding="image"` that it
+    replaces may come as bytes, so that it can decode only what it needs."""
+
+    def given(self, features: Mapping[str, Feature]) -> Transform:
+        """What to `apply` to inputs of this schema. One that needs to know the schema returns a copy that does."""
+        return self
 
     @abstractmethod
     def features(self, given: Mapping[str, Feature]) -> Mapping[str, Feature]:
@@ -84,6 +93,21 @@ class Transformed(Merging):
         is_known = all(name in known for name in self.transform.inputs)  # An empty dataset may have no features.
         return dict(self.transform.features({name: known[name] for name in self.transform.inputs})) if is_known else {}
 
+    @lazy
+    def _applied(self) -> Transform:
+        return self.transform.given({name: self.parent.features[name] for name in self.inputs or ()})
+
+    @lazy
+    def _from_files(self) -> Transformed | None:
+        """The same, over a parent that leaves the transform's images undecoded."""
+        parent, known = self.parent, {"outputs": self.outputs, "features": self.features, "_from_files": None}
+        for name in self.outputs.keys() & set(self.transform.images):
+            parent = with_files(parent, name) or parent
+        return None if parent is self.parent else self.remade(parents=(parent,), _applied=self._applied, **known)
+
+    def stage(self, ask: Ask) -> Staged:
+        return self._from_files.stage(ask) if self._from_files else super().stage(ask)
+
     def stage_outputs(self, ask: Ask, given: Staged) -> Staged:
         def columns(start: int, stop: int) -> Columns:
             found = given.columns(start, stop)
@@ -91,7 +115,7 @@ class Transformed(Merging):
             count = len(next(iter(inputs.values()), ask.ids[start:stop]))
             rows = np.arange(count).clip(max=stop - start - 1) + start  # A map before it may have changed the rows.
             with self.placing_rows(ask.ids[rows]):
-                made = self.transform.apply(inputs, ask.seeds[rows] ^ self._salt)
+                made = self._applied.apply(inputs, ask.seeds[rows] ^ self._salt)
                 if {name: len(values) for name, values in made.items()} != dict.fromkeys(self.outputs, count):
                     told = {name: len(values) for name, values in made.items()}
                     cause = f"{type(self.transform).__name__} returns the rows {told}"

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import io
 import itertools
-from typing import Any
+import warnings
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from ...errors import CorruptRecordError, RowError
 from ...features import Feature
 from ..blobs import Blobs
 from ..column import offsets_of
+from ..resampling import Span, resample
 
 try:
     import simplejpeg
@@ -25,6 +27,8 @@ except ImportError as error:
     raise ImportError(f"decoding images needs {error.name}; run `pip install 'torchrec_io[images]'`") from error
 
 MAX_PIXELS = 1 << 27
+
+File: TypeAlias = bytes | memoryview
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -59,18 +63,87 @@ def decode_all(blobs: Blobs, feature: Feature, most_bytes: int) -> tuple[np.ndar
         values = np.empty(offsets[-1], dtype)
         for at, (start, stop) in enumerate(itertools.pairwise(offsets.tolist())):
             _decode(files[at], values[start:stop], found[at], feature.resize)
-    except _MisfitError as error:
-        raise RowError(at, str(error)) from None
-    except Image.DecompressionBombError as error:
-        raise RowError(at, f"is an image past the limit of {MAX_PIXELS} pixels ({error})") from None
-    except UnidentifiedImageError:
-        cause = f"is not a sound {', '.join(_FORMATS)} file: it starts with {bytes(files[at][:12])!r}"
-        raise RowError(at, cause, kind=CorruptRecordError) from None
-    except MemoryError:
-        raise
-    except Exception as error:  # Pillow's parsers raise many types.
-        raise RowError(at, f"is a broken image ({error})", kind=CorruptRecordError) from None
+    except Exception as error:
+        raise fault(error, at, files[at]) from None
     return values, offsets, shapes
+
+
+def fault(error: Exception, row: int, file: File, name: str | None = None) -> Exception:
+    """What to raise for an error that came of decoding a file. Pillow's parsers raise many types."""
+    if isinstance(error, MemoryError):
+        return error
+    if isinstance(error, _MisfitError):
+        return RowError(row, str(error), name)
+    if isinstance(error, Image.DecompressionBombError):
+        return RowError(row, f"is an image past the limit of {MAX_PIXELS} pixels ({error})", name)
+    cause = f"is a broken image ({error})"
+    if isinstance(error, UnidentifiedImageError):
+        cause = f"is not a sound {', '.join(_FORMATS)} file: it starts with {bytes(file[:12])!r}"
+    return RowError(row, cause, name, CorruptRecordError)
+
+
+def check(file: File, name: str) -> None:
+    """Raise `RowError` for row 0 unless all of the file decodes."""
+    try:
+        picture = Picture(file)
+        picture.decode(picture.height, shrink=8)
+    except Exception as error:
+        raise fault(error, 0, file, name) from None
+
+
+class Picture:
+    """An image file whose size has been read, and whose pixels have not. Pass what it raises to `fault`."""
+
+    def __init__(self, file: File) -> None:
+        self._file, jpeg = file, _jpeg_shape(file)
+        self._is_jpeg = bool(jpeg)
+        self.height, self.width, _ = jpeg or _stored_shape(file)
+
+    def decode(self, rows: int, shrink: float = 1) -> tuple[np.ndarray, int]:
+        """At least the first `rows` rows as uint8, and by what factor, at most `shrink`, they are smaller."""
+        file, factor = self._file, next((n for n in (8, 4, 2) if n <= shrink and min(self.height, self.width) >= 8), 1)
+        if self._is_jpeg:
+            pixels = self._top(-(-rows // 16) * 16 if factor > 1 else rows, factor)
+            if pixels is None:
+                pixels = _jpeg(file, "RGB", **_at_least(self.height, self.width, factor))
+            if pixels is not None:
+                return pixels, factor
+        pixels = _with_pillow(_open(file), file, (self.height, self.width, 3), None)
+        return pixels if pixels.itemsize == 1 else (pixels >> 8).astype(np.uint8), 1
+
+    def _top(self, rows: int, factor: int) -> np.ndarray | None:
+        """The top of a JPEG, unless anything is wrong with it. A file that is cut short must fail for every crop."""
+        rows += 2 * factor  # Colours are interpolated from the rows below.
+        shorter = rows < self.height and self._file[-2:] == libjpeg.END and libjpeg.with_height(self._file, rows)
+        if not shorter:
+            return None
+        pixels = np.empty((-(-rows // factor), -(-self.width // factor), 3), np.uint8)
+        try:
+            simplejpeg.decode_jpeg(shorter, "RGB", buffer=pixels, **_at_least(rows, self.width, factor))
+        except ValueError as error:
+            return pixels if libjpeg.has_spare_bytes(error) else None
+        return pixels
+
+
+def _at_least(height: int, width: int, factor: int) -> dict[str, Any]:
+    """The options that make simplejpeg decode at a half, a quarter or an eighth of the size, which is faster."""
+    return {"min_height": -(-height // factor), "min_width": -(-width // factor)} if factor > 1 else {}
+
+
+def _jpeg(file: File, color_space: str, **options: Any) -> np.ndarray | None:
+    """None leaves the file to Pillow, which takes quirks, and tells the size of an image that is too large."""
+    try:
+        return simplejpeg.decode_jpeg(file, color_space, **options)
+    except ValueError as error:
+        if libjpeg.lacks_end(error):
+            try:
+                return simplejpeg.decode_jpeg(bytes(file) + libjpeg.END, color_space, **options)
+            except ValueError as other:
+                if libjpeg.lost_pixels(other):
+                    raise error from None
+        elif libjpeg.lost_pixels(error):
+            warnings.warn(f"a damaged JPEG is decoded as Pillow does, with pixels filled in ({error})", stacklevel=1)
+    return None
 
 
 def _check_size(height: int, width: int) -> None:
@@ -78,9 +151,9 @@ def _check_size(height: int, width: int) -> None:
         raise _MisfitError(f"is an image of {height} x {width}, past the limit of {MAX_PIXELS} pixels")
 
 
-def _jpeg_shape(file: memoryview) -> tuple[int, int, int] | None:
+def _jpeg_shape(file: File) -> tuple[int, int, int] | None:
     """None unless this is a JPEG file whose header simplejpeg can read."""
-    if file[:2] != b"\xff\xd8":
+    if file[:2] != libjpeg.START:
         return None
     try:
         height, width, color_space, _ = simplejpeg.decode_jpeg_header(file)
@@ -90,17 +163,17 @@ def _jpeg_shape(file: memoryview) -> tuple[int, int, int] | None:
     return height, width, 1 if color_space == "Gray" else 3
 
 
-def _open(file: memoryview) -> Any:
+def _open(file: File) -> Any:
     image = Image.open(io.BytesIO(file), formats=_FORMATS)
     _check_size(image.height, image.width)
     return image
 
 
-def _deep_png(image: Any, file: memoryview) -> tuple[int, list[str]] | None:
+def _deep_png(image: Any, file: File) -> tuple[int, list[str]] | None:
     return _DEEP_PNG[file[25]] if image.format == "PNG" and file[24] == 16 else None
 
 
-def _stored_shape(file: memoryview) -> tuple[int, int, int]:
+def _stored_shape(file: File) -> tuple[int, int, int]:
     if shape := _jpeg_shape(file):
         return shape
     image = _open(file)
@@ -109,18 +182,14 @@ def _stored_shape(file: memoryview) -> tuple[int, int, int]:
     return image.height, image.width, channels
 
 
-def _decode(file: memoryview, out: np.ndarray, shape: Any, method: str | None) -> None:
+def _decode(file: File, out: np.ndarray, shape: Any, method: str | None) -> None:
     """Fill `out`, which has one axis, with an image of this shape."""
     pixels = None
-    if shape[2] in _COLOR_SPACES and file[:2] == b"\xff\xd8":
-        try:
-            if method or out.itemsize > 1:
-                pixels = _scaled_jpeg(file, shape, method == "bilinear")
-            elif simplejpeg.decode_jpeg(file, _COLOR_SPACES[shape[2]], buffer=out).shape == shape:
-                return
-        except ValueError as error:  # Pillow takes harmless quirks, and tells the size of an image that is too large.
-            if libjpeg.lost_pixels(error):
-                raise
+    if shape[2] in _COLOR_SPACES and file[:2] == libjpeg.START:
+        if method or out.itemsize > 1:
+            pixels = _scaled_jpeg(file, shape, method == "bilinear")
+        elif (pixels := _jpeg(file, _COLOR_SPACES[shape[2]], buffer=out)) is not None and pixels.shape == shape:
+            return
     if pixels is None:
         image = _open(file)
         pixels = _with_pillow(image, file, shape, method)
@@ -142,11 +211,7 @@ def resize(pixels: np.ndarray, out: np.ndarray, method: str) -> None:
         rows, columns = ((2 * np.arange(n) + 1) * old // (2 * n) for old, n in zip(pixels.shape[:2], out.shape))
         out[:] = pixels[rows].take(columns, axis=1)
         return
-    import torch  # The command line starts without it.
-
-    image = torch.from_numpy(np.require(pixels, requirements="W"))[None].permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(image, out.shape[:2], mode="bilinear", antialias=True)
-    out[:] = resized[0].permute(1, 2, 0).numpy()
+    resample(pixels, out, Span.of(0, pixels.shape[0]), Span.of(0, pixels.shape[1]))
 
 
 def _wrong_shape(found: Any, wanted: Any) -> _MisfitError:
@@ -154,14 +219,13 @@ def _wrong_shape(found: Any, wanted: Any) -> _MisfitError:
     return _MisfitError(f"is an image of shape {found}, but {wanted} is expected{advice}")
 
 
-def _scaled_jpeg(file: memoryview, shape: Any, may_shrink: bool) -> np.ndarray | None:
+def _scaled_jpeg(file: File, shape: Any, may_shrink: bool) -> np.ndarray | None:
     """The image, at a half, quarter or eighth of its size if that is no smaller than `shape`: it decodes faster so."""
     if not (stored := _jpeg_shape(file)):
         return None
     height, width, _ = stored
-    factor = next((n for n in (8, 4, 2) if may_shrink and height >= n * shape[0] and width >= n * shape[1]), 0)
-    least = {"min_height": -(-height // factor), "min_width": -(-width // factor)} if factor else {}
-    return simplejpeg.decode_jpeg(file, _COLOR_SPACES[shape[2]], **least)
+    factor = next((n for n in (8, 4, 2) if may_shrink and height >= n * shape[0] and width >= n * shape[1]), 1)
+    return _jpeg(file, _COLOR_SPACES[shape[2]], **_at_least(height, width, factor))
 
 
 def _gives_indices(image: Any, shape: Any) -> bool:
@@ -169,7 +233,7 @@ def _gives_indices(image: Any, shape: Any) -> bool:
     return shape[2] == 1 and image.format == "PNG" and image.mode == "P"
 
 
-def _with_pillow(image: Any, file: memoryview, shape: Any, method: str | None) -> np.ndarray:
+def _with_pillow(image: Any, file: File, shape: Any, method: str | None) -> np.ndarray:
     size = image.height, image.width
     if not method and size != shape[:2]:
         raise _wrong_shape((*size, shape[2]), shape)

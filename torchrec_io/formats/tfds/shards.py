@@ -49,7 +49,7 @@ class Shards(TFRecordSource):
                 framing.detect_compression(file)  # It raises for a Git LFS pointer.
                 raise _miscounted(file, f"only {file.size} bytes", count)
 
-    @property
+    @lazy
     def features(self) -> dict[str, Feature]:
         return self._features
 

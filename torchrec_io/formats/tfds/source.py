@@ -125,6 +125,12 @@ class TFDSSource(Derived):
     def parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return ids if self._shifts is None else ids + self._shifts[owner(self.layout.firsts, ids)]
 
+    def reading_as(self, name: str, feature: Feature) -> TFDSSource | None:
+        if not self._fields[name].is_plain:
+            return None
+        fields = {**self._fields, name: Field(Leaf(name), feature)}
+        return self.remade(parents=(self._shards.reading_as(name, feature),), _fields=fields)
+
     def stage(self, ask: Ask) -> Staged:
         return self.staged_with(self._read, ask)
 
