@@ -63,13 +63,18 @@ class NotExampleError(SchemaError):
 
 
 class RowError(Exception):
-    """A fault in one row of a block. The source that read the block turns it into a `RecordError` with a place."""
+    """A fault in one row of a block. The source that read the block turns it into a `RecordError` with a place.
+
+    >>> print(rio.transforms.RowError(0, "is negative", "label").at(rio.formats.Place("a.tfrecord", record=3)))
+    a.tfrecord, record 3, feature 'label': is negative
+    """
 
     def __init__(self, row: Any, cause: str, feature: str | None = None, kind: type[RecordError] = SchemaError) -> None:
         super().__init__(row, cause, feature, kind)
         self.row, self.cause, self.feature, self.kind = int(row), cause, feature, kind
 
     def at(self, place: Place | None) -> RecordError:
+        """The error that users see."""
         return self.kind(self.cause, place, self.feature)
 
 

@@ -120,19 +120,57 @@ def claiming(side):
     [
         (b"", rio.CorruptRecordError, "is not a sound PNG, JPEG"),
         (JPEG[:-200], rio.CorruptRecordError, "broken image"),
-        (JPEG[:-200] + JPEG[-2:], rio.CorruptRecordError, "broken image"),
         (PNG[:-200], rio.CorruptRecordError, "broken image"),
         (PNG[:-20] + b"\0\0" + PNG[-18:], rio.CorruptRecordError, "broken image"),
         (claiming(12_000), rio.SchemaError, "past the limit of 134217728 pixels"),
         (png(10**6, 10**6, 8, 2, []), rio.SchemaError, "past the limit of 134217728 pixels"),
         (encoded(picture(40, 48), "GIF", save_all=True, append_images=[picture(41, 48)]), rio.SchemaError, "animation"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_a_bad_image_names_its_record(tmp_path, options, file, kind, message):
     ds = dataset(tmp_path, [JPEG, PNG, file], *options.get("shape", ()), resize=options.get("resize"))
     with pytest.raises(kind, match=rf"images\.tfrecord, record 2, .*feature 'x': .*{message}"):
         list(ds.batch(3))
+
+
+def with_byte(file, marker, at, value):
+    at += file.index(marker)
+    return file[:at] + bytes([value]) + file[at + 1 :]
+
+
+QUIRKS = {
+    "no end marker": JPEG[:-2],
+    "half an end marker": JPEG[:-1],
+    "stray bytes and no end marker": JPEG[:-2] + bytes(50),
+    "a later JFIF": with_byte(JPEG, b"JFIF", 5, 2),
+    "YCCK": with_byte(encoded(picture(40, 48).convert("CMYK"), "JPEG"), b"Adobe", 11, 2),
+    "RGB, not YCbCr": encoded(picture(40, 48), "JPEG", keep_rgb=True),
+    "4:1:1": with_byte(encoded(picture(48, 64), "JPEG"), b"\xff\xc0", 11, 0x41),
+    "4:4:1": with_byte(encoded(picture(64, 48), "JPEG"), b"\xff\xc0", 11, 0x14),
+    "three to one": with_byte(JPEG, b"\xff\xc0", 11, 0x31),
+    "a hole": JPEG[:-200] + JPEG[-2:],
+    "a wrong restart": encoded(picture(40, 48), "JPEG", restart_marker_rows=1).replace(b"\xff\xd0", b"\xff\xd4"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:a damaged JPEG")
+@pytest.mark.parametrize("quirk", QUIRKS)
+def test_what_pillow_decodes_is_decoded(tmp_path, quirk):
+    whole = JPEG if "end marker" in quirk else QUIRKS[quirk]  # Pillow takes only some files that lack it.
+    wanted = np.asarray(Image.open(io.BytesIO(whole)).convert("RGB"), int)
+    ds = dataset(tmp_path, [QUIRKS[quirk]])
+    assert np.abs(ds.head(1)[0]["x"] - wanted).max() <= (quirk == "YCCK")
+    middle = ds.map(rio.transforms.CenterCrop("x", (8, wanted.shape[1]))).head(1)[0]["x"]
+    assert np.abs(middle - wanted[len(wanted) // 2 - 4 :][:8]).max() <= (quirk == "YCCK")
+
+
+def test_pixels_are_not_filled_in_silently(tmp_path, monkeypatch):
+    with pytest.warns(UserWarning, match="pixels filled in"):
+        list(dataset(tmp_path, [QUIRKS["a hole"]]))
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    with pytest.raises(rio.CorruptRecordError, match="broken image"):
+        list(dataset(tmp_path, [JPEG[:-200]]))
 
 
 def test_many_large_images_are_refused_before_any_is_decoded(tmp_path):

@@ -27,8 +27,8 @@ def has_spare_bytes(error: Exception) -> bool:
 def with_height(file: bytes | memoryview, height: int) -> bytearray | None:
     """A copy of a sequential JPEG file that claims fewer rows, so that the others are not decoded."""
     at = 2
-    while at + 9 <= len(file) and file[at] == 0xFF and file[at + 1] not in (_SCAN, 0xFF):
-        if file[at + 1] in _SEQUENTIAL:
+    while at + 9 < len(file) and file[at] == 0xFF and file[at + 1] not in (_SCAN, 0xFF):
+        if file[at + 1] in _SEQUENTIAL and file[at + 9] <= 3:  # simplejpeg converts CMYK only if nothing is spare.
             shorter = bytearray(file)
             shorter[at + 5 : at + 7] = height.to_bytes(2, "big")
             return shorter

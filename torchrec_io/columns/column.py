@@ -24,6 +24,10 @@ class Column:
         offsets: outermost first. Each is int64, starts at 0, and indexes the next, or `values` if it is the last.
         present: for an optional feature, which rows have it.
         loose: the values are whatever a map returned, one object a row, and no schema describes them.
+
+    Example:
+        >>> rio.transforms.Column(np.arange(3), (np.array([0, 1, 3]),)).rows()
+        [array([0]), array([1, 2])]
     """
 
     values: Any
@@ -35,6 +39,7 @@ class Column:
         return len(self.offsets[0]) - 1 if self.offsets else len(self.values)
 
     def slice(self, start: int, stop: int) -> Column:
+        """A run of rows, which shares their values."""
         present = None if self.present is None else self.present[start:stop]
         offsets = []
         for level in self.offsets:
@@ -44,6 +49,7 @@ class Column:
         return Column(self.values[start:stop], tuple(offsets), present, self.loose)
 
     def take(self, rows: np.ndarray) -> Column:
+        """A copy of these rows."""
         present = None if self.present is None else self.present[rows]
         offsets = []
         for level in self.offsets:

@@ -19,10 +19,11 @@ from ..columns.memory import empty
 from ..columns.resampling import Span, resample
 from ..columns.values import as_array
 from ..errors import RowError, SchemaError
-from ..features import Feature
+from ..features import Feature, feature_like
 from .transformed import Transform
 
 _FILES = (bytes, bytearray, memoryview)
+_EMPTY_LIST = feature_like([])  # What is guessed if a map's first result is one.
 _TRIES = 10
 _LEAST_STEP = 2  # A JPEG is decoded at a reduced scale only if it still has so many pixels to each of the result's.
 
@@ -49,7 +50,7 @@ class _Resampling(Transform):
         return [None] * len(seeds)
 
     def features(self, given: Mapping[str, Feature]) -> dict[str, Feature]:
-        feature = given[self._name]
+        feature = Feature("bytes", (None,)) if given[self._name] == _EMPTY_LIST else given[self._name]
         shape: Any = (None,) * 3 if isinstance(feature.shape, str) else feature.shape
         if feature.dtype == "bytes":
             shape = (*shape, None, None, 3)
@@ -58,8 +59,9 @@ class _Resampling(Transform):
         if feature.dtype not in ("bytes", "uint8") or len(shape) not in (3, 4) or (shape[-1] or 1) > 4:
             wanted = "image files as bytes, or uint8 pixels of [height, width, channels], or a list of either"
             raise SchemaError(f"is {feature}, but {type(self).__name__} takes {wanted}", feature=self._name)
-        shape = (*shape[:-3], *self._size_for(*shape[-3:-1]), 3)
-        return {self._name: Feature("uint8", shape, optional=feature.optional)}
+        size = self._size_for(*shape[-3:-1])
+        encoding = "tensor" if None in size else None  # Without one, two axes that vary would mean a list of rows.
+        return {self._name: Feature("uint8", (*shape[:-3], *size, 3), encoding=encoding, optional=feature.optional)}
 
     def given(self, features: Mapping[str, Feature]) -> Self:
         other = copy.copy(self)
@@ -315,13 +317,14 @@ class Decode(Transform):
         self.is_stepwise = all(f.encoding == "image" and f.shape[:-3] == (None,) for f in features.values())
 
     def features(self, given: Mapping[str, Feature]) -> dict[str, Feature]:
+        """Those that it was given."""
         for name in self._wanted:
-            # A map's first result may be None or an empty list, which tell no type.
-            if given[name].dtype != "bytes" and given[name] != Feature("float64", (None,)):
+            if given[name].dtype != "bytes" and given[name] != _EMPTY_LIST:
                 raise SchemaError(f"is {given[name]}, but Decode takes bytes", feature=name)
         return dict(self._wanted)
 
     def apply(self, columns: Mapping[str, Column], seeds: np.ndarray) -> dict[str, Column]:
+        """A missing value gets its feature's default."""
         return {
             name: conform(_as_parsed(columns[name], name), feature, name, columns.get(feature.shape))
             for name, feature in self._wanted.items()

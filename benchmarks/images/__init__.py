@@ -1,0 +1,1 @@
+"""The ImageNet pipeline on photographs, beside tf.data and DALI."""
