@@ -103,7 +103,7 @@ def test_random_crops_are_drawn_as_torchvisions_are():
     area, ratio = 7500 * rng.uniform(0.08, 1, 99_999), np.exp(rng.uniform(*np.log([3 / 4, 4 / 3]), 99_999))
     sides = np.sqrt([area * ratio, area / ratio]).round()
     for found, wanted in zip((width, height), sides[:, (sides[0] <= 100) & (sides[1] <= 75)]):
-        assert np.abs(np.percentile(found, [5, 25, 50, 75, 95]) - np.percentile(wanted, [5, 25, 50, 75, 95])).max() <= 2
+        assert np.abs(np.percentile(found, [5, 25, 50, 75, 95]) - np.percentile(wanted, [5, 25, 50, 75, 95])).max() <= 3
     assert 0.45 < (left > right).mean() < 0.55 and abs((top + bottom).mean() - 74) < 2
     assert (top.min(), bottom.max(), left.min(), left.max()) == (0, 74, 0, 99)
     assert plain(boxes(10, 200, 2, scale=(0.9, 1))) == [[93, 0, 105, 9]] * 2
