@@ -94,6 +94,16 @@ def test_bilinear_resizing_is_pillows(sizes, channels):
     assert np.abs(np.stack(planes, -1) - out.astype(int)).max() <= 1
 
 
+@pytest.mark.parametrize("size", [(3, 40), (40, 3), (70, 70)])
+def test_shrinking_a_lot_keeps_black_and_white(size):
+    pixels = np.random.default_rng(0).integers(0, 256, (700, 900, 3), np.uint8) * np.uint8([0, 1, 0]) + np.uint8(
+        [0, 0, 255]
+    )
+    resize(pixels, out := np.empty((*size, 3), np.uint8), "bilinear")
+    assert np.abs(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR) - out.astype(int)).max() <= 1
+    assert (out[..., ::2] == (0, 255)).all()
+
+
 @pytest.mark.parametrize("method", ["bilinear", "nearest"])
 def test_resizing_on_reading(tmp_path, method):
     files = [

@@ -17,7 +17,8 @@ from numba.core import cgutils
 from .._native.jit import U8, U8Out, helper, kernel
 from .._native.memory import BYTE, INT, WORD, call_llvm, load8, load32, pointer, primitive, store8, store32
 
-_FLOAT = ir.FloatType()
+_SHORT = ir.IntType(16)
+_ONE, _FEW_TAPS = 0xFFFF, 16  # The sum of a result's weights, and the most of them for sums of 16 bits.
 _RUN, _TILE = 32, 16  # The bytes that are blended at once, and the side of a square that is transposed at once.
 
 
@@ -70,30 +71,36 @@ def resample(pixels: np.ndarray, out: np.ndarray, rows: Span, columns: Span) -> 
     _resample(pixels.ravel(), out.ravel(), table, one, other, *sizes, *rows, down, *columns, across)
 
 
-def _blender(lanes: int) -> Any:
+def _blender(lanes: int, bits: int) -> Any:
+    """Sums have `bits` bits. 16 are quicker than 32, but then each term is cut to 1/256 of a level."""
+
     @primitive(types.void, 8)
     def blend(context: Any, builder: Any, *arguments: Any) -> None:
         """blend(out, to, values, at, stride, weights, first, taps): the rounded, weighted sum of `taps` runs."""
         out, to, values, at, stride, weights, first, taps = arguments
-        floats, integers, run = (ir.VectorType(kind, lanes) for kind in (_FLOAT, INT, BYTE))
-        total = cgutils.alloca_once_value(builder, floats([0.5] * lanes))
+        run, sums, wide = (ir.VectorType(ir.IntType(size), lanes) for size in (8, bits, 32))
+        fraction = bits // 2
+        total = cgutils.alloca_once_value(builder, sums([1 << (fraction - 1)] * lanes))
         with cgutils.for_range(builder, taps) as loop:
             place = builder.add(at, builder.mul(loop.index, stride))
-            row = builder.uitofp(
-                builder.load(pointer(context, builder, values, place, WORD(lanes), run), align=1), floats
-            )
+            row = builder.load(pointer(context, builder, values, place, WORD(lanes), run), align=1)
             place = builder.add(first, builder.mul(loop.index, WORD(4)))
-            weight = builder.load(pointer(context, builder, weights, place, WORD(4), _FLOAT), align=1)
-            weight = builder.insert_element(floats(None), weight, INT(0))
-            weight = builder.shuffle_vector(weight, weight, integers(None))
-            builder.store(call_llvm(builder, f"fmuladd.v{lanes}f32", floats, row, weight, builder.load(total)), total)
-        result = builder.trunc(builder.fptosi(builder.load(total), integers), run)
+            weight = builder.load(pointer(context, builder, weights, place, WORD(2), _SHORT), align=1)
+            weight = builder.insert_element(ir.VectorType(_SHORT, lanes)(None), weight, INT(0))
+            weight = builder.zext(builder.shuffle_vector(weight, weight, wide(None)), wide)
+            if bits == 16:  # The high half of a product is one instruction.
+                row = builder.zext(builder.shl(builder.zext(row, sums), sums([8] * lanes)), wide)
+                term = builder.trunc(builder.lshr(builder.mul(row, weight), wide([16] * lanes)), sums)
+            else:
+                term = builder.mul(builder.zext(row, wide), weight)
+            builder.store(builder.add(builder.load(total), term), total)
+        result = builder.trunc(builder.lshr(builder.load(total), sums([fraction] * lanes)), run)
         builder.store(result, pointer(context, builder, out, to, WORD(lanes), run), 1)
 
     return blend
 
 
-_blend_run, _blend_byte = _blender(_RUN), _blender(1)
+_blend_few, _blend_many, _blend_byte = _blender(_RUN, 16), _blender(_RUN, 32), _blender(1, 32)
 
 
 @primitive(types.void, 6)
@@ -141,9 +148,12 @@ def _weigh(table: U8Out, count: int, start: float, stop: float, low: int, high: 
         for tap in range(taps):
             total += max(1 - abs(first + tap - centre) * slope, 0.0)
         store32(table, at, first - low)
-        for tap in range(taps):
-            weight = np.float32(max(1 - abs(first + tap - centre) * slope, 0.0) / total)
-            store32(table, at + 4 + 4 * tap, weight.view(np.int32))
+        scale, so_far, given = _ONE / total, 0.0, 0
+        for tap in range(taps):  # Rounding the running sum keeps the total exact.
+            so_far += max(1 - abs(first + tap - centre) * slope, 0.0)
+            weight = int(so_far * scale + 0.5) - given
+            store32(table, at + 4 + 4 * tap, weight)
+            given += weight
 
 
 @helper
@@ -152,7 +162,10 @@ def _blend_runs(
 ) -> None:
     for start in range(0, size, _RUN):
         i = min(start, size - _RUN)  # The last run overlaps the one before.
-        _blend_run(out, to + i, values, at + i, stride, table, entry, taps)
+        if taps <= _FEW_TAPS:
+            _blend_few(out, to + i, values, at + i, stride, table, entry, taps)
+        else:
+            _blend_many(out, to + i, values, at + i, stride, table, entry, taps)
 
 
 @helper
