@@ -150,6 +150,10 @@ class Source(ABC):
         early = self.scan_lengths(name) if self.has_maps and ("lengths", name) not in self.memo else None
         return self.memo.get(("lengths", name), lambda: {"lengths": early or self.scan_lengths(name)})["lengths"]
 
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """`lengths` of some records. Where they are stored, those of the others are not loaded."""
+        return self.lengths(name)[ids]
+
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         self.check_names([name])
         return (self.measure(ids, name) for ids in self.blocks(f"Measuring {name!r}"))
