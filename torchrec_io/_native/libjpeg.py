@@ -24,7 +24,7 @@ def has_spare_bytes(error: Exception) -> bool:
     return "extraneous bytes" in str(error)
 
 
-def with_height(file: bytes | memoryview, height: int) -> bytearray | None:
+def with_height(file: bytes | bytearray | memoryview, height: int) -> bytearray | None:
     """A copy of a sequential JPEG file that claims fewer rows, so that the others are not decoded."""
     at = 2
     while at + 9 < len(file) and file[at] == 0xFF and file[at + 1] not in (_SCAN, 0xFF):

@@ -1,7 +1,7 @@
 """The one bilinear resize, antialiased as Pillow's is. It reads a part of an image in place, and may mirror it.
 
-Blending whole rows suits vector instructions, and blending the pixels within a row does not. So it blends rows,
-transposes, blends rows again and transposes back.
+Blending whole rows suits vector instructions, and blending the pixels within a row does not. So it transposes, blends
+rows, transposes back and blends rows again. That is Pillow's order too, so it rounds alike.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 
 from .._native.jit import U8, U8Out, helper, kernel
-from .._native.memory import BYTE, INT, WORD, call_llvm, load8, load32, pointer, primitive, store8, store32
+from .._native.memory import BYTE, INT, WORD, load8, load32, pointer, primitive, store8, store32
 
 _SHORT = ir.IntType(16)
 _ONE, _FEW_TAPS = 0xFFFF, 16  # The sum of a result's weights, and the most of them for sums of 16 bits.
@@ -66,7 +66,8 @@ def resample(pixels: np.ndarray, out: np.ndarray, rows: Span, columns: Span) -> 
     assert 0 <= rows.low < rows.high <= height and 0 <= columns.low < columns.high <= width
     down, across = rows.taps(new_height), columns.taps(new_width)
     table = np.empty(4 * max(new_height * (1 + down), new_width * (1 + across)), np.uint8)
-    one, other = np.empty((2, new_height * max((columns.high - columns.low) * channels, new_width * kept)), np.uint8)
+    other = np.empty((rows.high - rows.low) * new_width * kept, np.uint8)
+    one = np.empty(max((rows.high - rows.low) * (columns.high - columns.low) * channels, len(other)), np.uint8)
     sizes = width, channels, new_height, new_width, kept
     _resample(pixels.ravel(), out.ravel(), table, one, other, *sizes, *rows, down, *columns, across)
 
@@ -123,17 +124,17 @@ def _transpose_tile(
 
 
 @helper
-def _transpose(out: U8Out, values: U8, height: int, width: int) -> None:
+def _transpose(out: U8Out, values: U8, at: int, height: int, width: int, stride: int) -> None:
     """The last tiles overlap those before them."""
     if min(height, width) < _TILE:
         for y in range(height):
             for x in range(width):
-                store8(out, x * height + y, load8(values, y * width + x))
+                store8(out, x * height + y, load8(values, at + y * stride + x))
         return
     for top in range(0, height, _TILE):
         for left in range(0, width, _TILE):
             y, x = min(top, height - _TILE), min(left, width - _TILE)
-            _transpose_tile(out, x * height + y, height, values, y * width + x, width)
+            _transpose_tile(out, x * height + y, height, values, at + y * stride + x, stride)
 
 
 @helper
@@ -207,13 +208,13 @@ def _resample(
     high: int,
     across: int,
 ) -> None:
-    corner, size = (low_row * width + low) * channels, (high - low) * channels
-    _weigh(table, new_height, top, bottom, low_row, high_row, down)
-    for y in range(new_height):
-        _blend(one, y, pixels, corner, size, width * channels, table, y, down)
-    _transpose(other, one, new_height, size)
+    height = high_row - low_row
+    _transpose(one, pixels, (low_row * width + low) * channels, height, (high - low) * channels, width * channels)
     _weigh(table, new_width, left, right, low, high, across)
     for x in range(new_width):
         for c in range(kept):
-            _blend(one, x * kept + c, other, c * new_height, new_height, channels * new_height, table, x, across)
-    _transpose(out, one, new_width * kept, new_height)
+            _blend(other, x * kept + c, one, c * height, height, channels * height, table, x, across)
+    _transpose(one, other, 0, new_width * kept, height, height)
+    _weigh(table, new_height, top, bottom, low_row, high_row, down)
+    for y in range(new_height):
+        _blend(out, y, one, 0, new_width * kept, new_width * kept, table, y, down)

@@ -112,7 +112,7 @@ class _Resampling(Transform):
             return out
         if not isinstance(frame, _FILES):
             pixels = self._pixels(frame, row)
-            out, shown = self._prepared(*pixels.shape[:2], out)
+            out, shown = self._prepared(pixels.shape[0], pixels.shape[1], out)
             _fill(shown, pixels, *self._spans(pixels.shape[0], pixels.shape[1], draws))
             return out
         from ..columns.codecs import images  # Its libraries are an extra.

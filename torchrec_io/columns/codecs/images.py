@@ -28,7 +28,7 @@ except ImportError as error:
 
 MAX_PIXELS = 1 << 27
 
-File: TypeAlias = bytes | memoryview
+File: TypeAlias = bytes | bytearray | memoryview
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
