@@ -81,7 +81,8 @@ def _blender(lanes: int, bits: int) -> Any:
         out, to, values, at, stride, weights, first, taps = arguments
         run, sums, wide = (ir.VectorType(ir.IntType(size), lanes) for size in (8, bits, 32))
         fraction = bits // 2
-        total = cgutils.alloca_once_value(builder, sums([1 << (fraction - 1)] * lanes))
+        half = 130 << (fraction - 8)  # A little more makes up for what is cut off, so that a tie rounds up.
+        total = cgutils.alloca_once_value(builder, sums([half] * lanes))
         with cgutils.for_range(builder, taps) as loop:
             place = builder.add(at, builder.mul(loop.index, stride))
             row = builder.load(pointer(context, builder, values, place, WORD(lanes), run), align=1)
