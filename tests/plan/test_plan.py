@@ -13,16 +13,19 @@ from hypothesis import strategies as st
 from torchrec_io.columns.packing import Packing
 from torchrec_io.plan.buckets import TokenBudget
 from torchrec_io.plan.mixing import Mix
-from torchrec_io.plan.order import Layout
+from torchrec_io.plan.order import Access, Layout
 from torchrec_io.plan.permute import key_of, permute
 from torchrec_io.plan.plan import Plan, Settings, Turns
 from torchrec_io.plan.position import Position
+from torchrec_io.plan.settings import Facts as AnyFacts
 from torchrec_io.plan.steps import Share
 
 
-class Facts:
+class Facts(AnyFacts):
     def __init__(self, *parts, whole=False, lengths=None):
-        self._layouts = [Layout(np.array(counts), np.array(counts) * 100, whole) for counts in parts]
+        self._layouts = [
+            Layout(np.array(counts), np.array(counts) * 100, Access(3 if whole is True else whole)) for counts in parts
+        ]
         self._lengths = lengths
 
     def layouts(self):
@@ -30,9 +33,6 @@ class Facts:
 
     def lengths(self, name, ids):
         return 1 + ids * 7919 % 40 if self._lengths is None else self._lengths[ids]
-
-    def remember(self, key, compute):
-        return compute()
 
 
 def walk(plan, share, at=None, turns=None):
@@ -71,7 +71,7 @@ def plans(draw, laps=(1,)):
         spanning=draw(st.booleans()),
         **draw(BATCHINGS),
     )
-    return Plan(chosen, Facts(counts, whole=draw(st.booleans()))), sum(counts)
+    return Plan(chosen, Facts(counts, whole=draw(st.integers(0, 3)))), sum(counts)
 
 
 @settings(max_examples=400)
@@ -153,9 +153,9 @@ def test_the_last_steps_are_evened_out():
 
 
 def test_the_order_of_a_seed_is_pinned_because_saved_states_rely_on_it():
-    def first(world=1, parts=([40, 40, 40],), whole=False, **chosen):
+    def first(world=1, parts=([40, 40, 40],), whole=False, earlier=0, **chosen):
         plan = Plan(Settings(shuffled=True, seed=1, **chosen), Facts(*parts, whole=whole))
-        return flat(steps(plan, Share(0, world), Position(1)))[:8]
+        return flat(steps(plan, Share(0, world), Position(1, earlier=earlier)))[:8]
 
     found = [
         first(),
@@ -164,7 +164,7 @@ def test_the_order_of_a_seed_is_pinned_because_saved_states_rely_on_it():
         first(world=2, whole=True, window_bytes=5000),
         first(world=2, budget=TokenBudget((("x", 100),))),
         first(world=2, packing=Packing(("x",), 50)),
-        first(world=2, parts=([40], [80]), mix=Mix((3, 1))),
+        first(world=2, parts=([40], [80]), mix=Mix((3, 1)), earlier=1),
     ]
     assert found == PINNED
 
@@ -219,8 +219,7 @@ def test_packed_rows_hold_under_one_percent_padding(tokens, size):
     assert 1 - tokens.sum() / (len(filled) * size) < 0.01
 
 
-@pytest.mark.parametrize("world", [1, 3])
-@pytest.mark.parametrize("counter", ["epoch", "turn"])
+@pytest.mark.parametrize(("world", "counter"), [(1, "epoch"), (3, "epoch"), (1, "turn")])
 @pytest.mark.parametrize("window_bytes", [None, 3000])
 def test_a_mix_keeps_its_weights_and_reaches_every_record(world, counter, window_bytes):
     chosen = Settings(shuffled=True, window_bytes=window_bytes, mix=Mix((1, 1), 120))

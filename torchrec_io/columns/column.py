@@ -92,6 +92,16 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths), offsets
 
 
+def cut(starts: np.ndarray, stops: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Cut intervals at edges. Gives the interval, the cell, the start and the stop of each part that is not empty."""
+    firsts = edges.searchsorted(starts, "right") - 1
+    counts = edges.searchsorted(stops, "left") - firsts
+    cells, intervals = ranges(firsts, counts)[0], np.arange(len(starts)).repeat(counts)
+    low, high = np.maximum(starts[intervals], edges[cells]), np.minimum(stops[intervals], edges[cells + 1])
+    found = intervals, cells, low, high
+    return found if (kept := high > low).all() else tuple(each[kept] for each in found)
+
+
 def first_uneven(offsets: np.ndarray, size: int) -> int:
     """The first row that does not have `size` items, or -1."""
     return _first_uneven(np.ascontiguousarray(offsets, np.int64), size)

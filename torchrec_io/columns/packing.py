@@ -13,15 +13,22 @@ from ..features import Feature
 from .column import Column, Columns, objects, offsets_of, ranges, side_name
 from .padding import Padding, pad
 
+_AS_BEFORE = object()  # Beside the first feature's `eos`, the others repeat their last value.
+
 
 @dataclass(frozen=True)
 class Packing:
-    """Features of equal length to pack, the size of a row, and whether a longer sequence is cut into several."""
+    """Features of equal length to pack, the size of a row, and whether a longer sequence is cut into several.
+
+    With `joins`, all sequences are put end to end, each followed by `eos`, and cut into full rows.
+    """
 
     names: tuple[str, ...]
     size: int
     split: bool = False
     pad_value: float = 0
+    joins: bool = False
+    eos: int | None = None
 
 
 class Pieces(NamedTuple):
@@ -59,7 +66,8 @@ def pack_rows(
 
     for name, column in columns.items():
         if name in packing.names:
-            values = _cut(column, name, pieces, positions)
+            eos = None if packing.eos is None else packing.eos if name == packing.names[0] else _AS_BEFORE
+            values = _cut(column, name, pieces, positions, eos)
             dtype = values.dtype if column.loose else features[name].dtype
             add_filled(name, values, dtype, padding.value_for(name) or packing.pad_value)
         elif column.loose or features[name].is_irregular:
@@ -83,8 +91,8 @@ def cumulative_lengths(segment_ids: np.ndarray) -> np.ndarray:
     return np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
 
 
-def _cut(column: Column, name: str, pieces: Pieces, positions: np.ndarray) -> np.ndarray:
-    """The values of each piece, end to end."""
+def _cut(column: Column, name: str, pieces: Pieces, positions: np.ndarray, eos: Any) -> np.ndarray:
+    """The values of each piece, end to end. One that reaches past its sequence ends in `eos`."""
     if len(column.offsets) == 1:
         values, offsets = column.values, column.offsets[0]
     else:
@@ -99,6 +107,22 @@ def _cut(column: Column, name: str, pieces: Pieces, positions: np.ndarray) -> np
         i = wrong.argmax()
         cause = f"has length {offsets[i + 1] - offsets[i]}, but {pieces.totals[i]} was planned for; packed features"
         raise RowError(i, f"{cause} must be equally long, and a map must not change lengths at random", name)
-    if len(values) == len(positions):
+    if eos is None and len(values) == len(positions):
         return values
-    return values[positions + (offsets[:-1] + pieces.starts).repeat(pieces.lengths)]
+    places = positions + (offsets[:-1] + pieces.starts).repeat(pieces.lengths)
+    if eos is None:
+        return values[places]
+    ends = (pieces.lengths.cumsum() - 1)[pieces.starts + pieces.lengths > pieces.totals]
+    places[ends] -= 1
+    found = (
+        values.take(places, axis=0, mode="clip")
+        if len(values)
+        else np.zeros((len(places), *values.shape[1:]), values.dtype)
+    )
+    if eos is _AS_BEFORE:
+        found[ends[pieces.totals[pieces.starts + pieces.lengths > pieces.totals] == 0]] = 0
+    elif found.dtype.type(np.array(eos).astype(found.dtype)) != eos:
+        raise RowError(0, f"is {found.dtype}, which cannot hold eos={eos}", name)
+    else:
+        found[ends] = eos
+    return found

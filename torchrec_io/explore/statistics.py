@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ..features import Feature, feature_like
 from ..plan.buckets import TokenBudget
 from ..plan.order import Layout
 from ..plan.plan import Plan, Position, Settings, Turns
+from ..plan.settings import Facts
 from ..plan.steps import Share
 from ..sources.base import Source
 from .description import Description, Padding, Statistics
@@ -190,7 +191,7 @@ def _padded_share(settings: Settings, lengths: np.ndarray) -> float:
     return 1 - int(lengths.sum()) / cells if cells else 0.0
 
 
-class _Lengths:
+class _Lengths(Facts):
     """The `Facts` of records that are only their lengths."""
 
     def __init__(self, lengths: np.ndarray) -> None:
@@ -201,6 +202,3 @@ class _Lengths:
 
     def lengths(self, name: str, ids: np.ndarray) -> np.ndarray:
         return self._lengths[ids]
-
-    def remember(self, key: Any, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
-        return dict(compute())

@@ -13,7 +13,7 @@ from .._support.arguments import whole_number
 from .._support.lazy import lazy
 from ..columns.column import Columns, owner
 from ..errors import CorruptRecordError, Place, RecordError, RowError
-from ..plan.order import Layout
+from ..plan.order import Access, Layout
 from ..sources.base import Fetcher, Origin, Source
 from ..storage import cache
 from ..storage.index import Format, Index, is_at_hand, is_quick_to_open
@@ -109,7 +109,10 @@ class FileSource(Origin, Format):
     @lazy
     def layout(self) -> Layout:
         _ = self.damaged
-        return Layout(self.index.counts, self.index.sizes, bool(self.index.reader.staged.any()))
+        access = Access.IN_RANGES if self.index.reader.staged.any() else Access.IN_PLACE
+        access = Access.FROM_THE_START if any(self.compressions) else access
+        access = access if all(file.has_ranges for file in self.files) else Access.WHOLE
+        return Layout(self.index.counts, self.index.sizes, access)
 
     @property
     def fingerprint(self) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..columns.column import offsets_of, owner
-from .order import Draw, Layout, Order
+from .order import Access, Draw, Layout, Order
 from .permute import permute_within
 from .steps import split_batches
 
@@ -65,6 +65,10 @@ class Buckets:
         """The records at these places of the sorted list."""
         return self._members[permute_within(places, self._bounds, draw.shared_key) if self._shuffled else places]
 
+    def cuts(self) -> np.ndarray:
+        """The start of every batch in the sorted list, and the end of the last."""
+        return np.append(self._cut(0, 1.0), self._bounds[-1])
+
     def batches(self, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
         """The start and size of every batch of the lap, in order."""
         lanes = draw.lanes
@@ -75,7 +79,7 @@ class Buckets:
         if not self._shuffled or not steps:
             return starts, sizes
         counts = np.bincount(self._regions[owner(self._bounds, starts[: steps * lanes : lanes])])
-        by_region = Order(Layout(counts, np.full(len(counts), steps), whole=True), True, steps)
+        by_region = Order(Layout(counts, np.full(len(counts), steps), Access.WHOLE), True, steps)
         order = by_region.ids(np.arange(steps), draw._replace(lanes=1))
         order = np.append(order[:, None] * lanes + np.arange(lanes), np.arange(steps * lanes, len(starts)))
         return starts[order], sizes[order]

@@ -5,15 +5,16 @@ contiguous share of the data after a first shuffle that all ranks agree on, and 
 ranks that disagree on the second key still never overlap, and the first `k` positions are all that `k / lanes` records
 on each rank have used up.
 
-Data larger than the window is shuffled in two levels: blocks (or files, if they must be inflated or fetched whole),
-and then the records within each window.
+Data larger than the window is shuffled in two levels: blocks (or files, if they must be fetched whole), and then the
+records within each window. `far.py` has the orders for data that is fetched or inflated in parts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,13 +27,27 @@ _BLOCKS_PER_WINDOW = 1024
 _MIN_BLOCKS_PER_LANE = 64
 
 
+class Access(IntEnum):
+    """How files are cheap to read, from the freest way to the least free."""
+
+    IN_PLACE = 0
+    IN_RANGES = 1
+    FROM_THE_START = 2
+    WHOLE = 3
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The records and bytes of each file, and whether a file has to be read as a whole."""
+    """The records and bytes of each file."""
 
     counts: np.ndarray
     sizes: np.ndarray
-    whole: bool = False
+    access: Access = Access.IN_PLACE
+
+    @staticmethod
+    def joined(parts: Sequence[Layout]) -> Layout:
+        counts, sizes = np.concatenate([p.counts for p in parts]), np.concatenate([p.sizes for p in parts])
+        return Layout(counts, sizes, max(part.access for part in parts))
 
     @lazy
     def firsts(self) -> np.ndarray:
@@ -52,7 +67,7 @@ class Layout:
 
     def with_counts(self, counts: np.ndarray) -> Layout:
         """The same files with other numbers of records."""
-        return Layout(counts, self.sizes * (counts > 0), self.whole)
+        return replace(self, counts=counts, sizes=self.sizes * (counts > 0))
 
 
 class Draw(NamedTuple):
@@ -65,6 +80,7 @@ class Draw(NamedTuple):
     lanes: int
     run: int = 0
     twin: int = 0
+    carried: str = ""
 
     @property
     def agreed(self) -> Draw:
@@ -86,12 +102,29 @@ class Draw(NamedTuple):
         return key_of(purpose, self.seed, self.epoch, self.turn, self.lap, *chain)
 
 
+class Ordering(Protocol):
+    """Which record each position of a lap has."""
+
+    def count(self, draw: Draw) -> int | None:
+        """The lap's positions, or None if it has no end."""
+
+    def records(self, positions: np.ndarray, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
+        """The record at each position, and its seat: a number that no other position of the lap has."""
+
+
+def lane_of(total: int, lanes: int, lane: int) -> tuple[int, int]:
+    """The start and size of a lane's share."""
+    each, extra = divmod(total, lanes)
+    return lane * each + min(lane, extra), each + (lane < extra)
+
+
 def groups(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
     """Each distinct label, with where it occurs."""
     if len(labels) and (labels == labels[0]).all():
         yield int(labels[0]), slice(None)
     elif len(labels):
-        order = labels.argsort(kind="stable")
+        is_narrow = labels.min() >= 0 and labels.max() < 1 << 16  # NumPy sorts those by radix.
+        order = (labels.astype(np.uint16) if is_narrow else labels).argsort(kind="stable")
         for where in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
             yield int(labels[where[0]]), where
 
@@ -100,9 +133,15 @@ class Order:
     def __init__(self, layout: Layout, shuffled: bool, window_bytes: int | None) -> None:
         self.layout, self.shuffled = layout, shuffled
         self.is_windowed = window_bytes is not None and layout.size > window_bytes
-        self.by_file = self.is_windowed and layout.whole
+        self.by_file = self.is_windowed and layout.access != Access.IN_PLACE
         self._window_bytes = window_bytes or 1
         self.window = max(int(self._window_bytes / layout.record_size) if self.is_windowed else layout.count, 1)
+
+    def count(self, draw: Draw) -> int:
+        return self.layout.count
+
+    def records(self, positions: np.ndarray, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
+        return (ids := self.ids(positions, draw)), ids
 
     def ids(self, positions: np.ndarray, draw: Draw) -> np.ndarray:
         """The record at each position of the lap."""
@@ -122,12 +161,11 @@ class Order:
 
     def regions(self) -> np.ndarray:
         """Bounds that cut the lap into equal parts no larger than the window."""
-        return _even_bounds(self.layout.count, self.window)
+        return even_bounds(self.layout.count, self.window)
 
     def _lane(self, items: np.ndarray, lane: int, draw: Draw) -> np.ndarray:
         total = self.layout.count
-        each, extra = divmod(total, draw.lanes)
-        start, count = lane * each + min(lane, extra), each + (lane < extra)
+        each, (start, count) = total // draw.lanes, lane_of(total, draw.lanes, lane)
         if not self.shuffled:
             return items + start
         key = key_of(draw.own_key, lane)
@@ -138,7 +176,7 @@ class Order:
         return places if draw.lanes == 1 else permute_blocks(places, total, block, draw.shared_key)
 
     def _shuffle(self, items: np.ndarray, count: int, block: int, key: int) -> np.ndarray:
-        places = permute_within(items, _even_bounds(count, self.window), key)
+        places = permute_within(items, even_bounds(count, self.window), key)
         return places if count <= self.window else permute_blocks(places, count, block, key_of(key))
 
     def _among_files(self, items: np.ndarray, start: int, count: int, shared_key: int, key: int) -> np.ndarray:
@@ -166,6 +204,6 @@ class Order:
         return firsts[piece] + places - pieces[piece]
 
 
-def _even_bounds(count: int, most: int) -> np.ndarray:
+def even_bounds(count: int, most: int) -> np.ndarray:
     parts = max(-(-count // most), 1)
     return np.minimum(np.arange(parts + 1, dtype=np.int64) * -(-count // parts), count)

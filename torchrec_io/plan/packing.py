@@ -6,11 +6,11 @@ changes.
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
+from .._native.jit import I64, I64Out, helper, kernel
 from ..columns.column import offsets_of, ranges
 from .permute import permute_within
 
@@ -29,17 +29,11 @@ def lay_out_rows(
         starts = ranges(np.zeros(len(members), np.int64), counts)[0] * size
         room = (totals.repeat(counts) - starts).clip(1, size)  # An empty sequence still needs a place.
         order = np.argsort(room.astype(np.min_scalar_type(size)), kind="stable")
-        distinct, cells = np.unique(room, return_counts=True)
-        cursor = dict(zip(distinct.tolist(), (base + offsets_of(cells)).tolist()))
-        rows = 0
-        for pattern, times in _patterns(dict(zip(distinct.tolist(), cells.tolist())), size):
-            blocks = []
-            for length, copies in pattern:
-                blocks.append(cursor[length] + np.arange(times * copies).reshape(times, copies))
-                cursor[length] += times * copies
-            found["places"].append(np.hstack(blocks).ravel())
-            found["row_sizes"].append(np.full(times, sum(copies for _, copies in pattern)))
-            rows += times
+        distinct, cells = _histogram(room)
+        places, row_sizes = np.empty((2, len(room)), np.int64)
+        rows = _fill_rows(distinct, cells.copy(), size, base + offsets_of(cells), _room(distinct), places, row_sizes)
+        found["places"].append(places)
+        found["row_sizes"].append(row_sizes[:rows])
         found["members"].append(members.repeat(counts)[order])
         found["starts"].append(starts[order])
         found["cells"].append(cells)
@@ -49,35 +43,94 @@ def lay_out_rows(
     return {**arrays, "cells": offsets_of(arrays["cells"]), "row_sizes": offsets_of(arrays["row_sizes"])}
 
 
-def _patterns(left: dict[int, int], size: int) -> Iterator[tuple[list[tuple[int, int]], int]]:
-    """Rows as (length, copies) pairs, each with how often it repeats. The longest piece that fits goes in next."""
-    lengths = sorted(left)
-    while lengths:
-        pattern: list[tuple[int, int]] = []
-        room, below = size, len(lengths)
-        while below := bisect.bisect_right(lengths, room, hi=below):
-            below -= 1
-            length = lengths[below]
-            copies = min(room // length, left[length])
-            # A gap that nothing fits is lost, so leave one that two shorter pieces may fill instead.
-            if 0 < room - copies * length < lengths[0] and room - (copies - 1) * length >= 2 * lengths[0]:
-                if (pattern or copies > 1) and _fills(left, lengths, below, room - (copies - 1) * length):
+def count_rows(totals: np.ndarray, size: int) -> int:
+    """How many rows `lay_out_rows` makes of one region."""
+    whole = 0
+    if totals.max(initial=0) > size:
+        cut = (totals - 1).clip(0) // size
+        whole, totals = int(cut.sum()), totals - cut * size
+    distinct, cells = _histogram(totals.clip(1))
+    return whole + _fill_rows(distinct, cells, size, np.empty_like(cells), _room(distinct), cells[:0], cells[:0])
+
+
+def _histogram(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if lengths.max(initial=0) > 1 << 20:
+        return np.unique(lengths, return_counts=True)  # type: ignore[return-value]
+    counts = np.bincount(lengths)
+    return (distinct := np.flatnonzero(counts)), counts[distinct]
+
+
+def _room(distinct: np.ndarray) -> np.ndarray:
+    return np.empty(3 * len(distinct), np.int64)
+
+
+@helper
+def _at_most(lengths: I64, stop: int, most: int) -> int:
+    """How many of the first `stop` lengths are at most `most`."""
+    low = 0
+    while low < stop:
+        middle = (low + stop) >> 1
+        low, stop = (middle + 1, stop) if lengths[middle] <= most else (low, middle)
+    return low
+
+
+@helper
+def _live(lower: I64Out, cell: int) -> int:
+    """The nearest cell from this one down that has pieces left, or -1."""
+    found = cell
+    while found >= 0 and lower[found] != found:
+        found = lower[found]
+    while cell > found:
+        lower[cell], cell = found, lower[cell]
+    return found
+
+
+@kernel
+def _fill_rows(
+    lengths: I64, left: I64Out, size: int, cursors: I64Out, work: I64Out, places: I64Out, row_sizes: I64Out
+) -> int:
+    """The longest piece that fits goes in next, and a row repeats while its pieces last. Returns the rows.
+
+    `left` has the pieces of each length, and `cursors` the first place of those. `places` may be empty.
+    """
+    count = len(lengths)
+    lower, cells, copies_of = work[:count], work[count : 2 * count], work[2 * count :]
+    for cell in range(count):
+        lower[cell] = cell
+    rows = filled = least = 0
+    while least < count:
+        room, below, used, pieces, times = size, count, 0, 0, 1 << 62
+        while True:
+            below = _live(lower, _at_most(lengths, below, room) - 1)
+            if below < 0:
+                break
+            length, shortest = lengths[below], lengths[least]
+            copies = min(room // length, left[below])
+            # A gap that nothing fits is lost, so leave one that the shortest piece and one other fill instead.
+            other = room - (copies - 1) * length - shortest
+            if 0 < room - copies * length < shortest < other < length and (used > 0 or copies > 1):
+                match = _at_most(lengths, count, other) - 1
+                if lengths[match] == other and left[match] > 0:
                     copies -= 1
             if copies:
-                pattern.append((length, copies))
-                room -= copies * length
-        times = min(left[length] // copies for length, copies in pattern)
-        for length, copies in pattern:
-            left[length] -= times * copies
-            if not left[length]:
-                del lengths[bisect.bisect_left(lengths, length)]
-        yield pattern, times
-
-
-def _fills(left: dict[int, int], lengths: list[int], below: int, room: int) -> bool:
-    """Whether the shortest piece and one other, shorter than `lengths[below]`, make exactly `room`."""
-    other = room - lengths[0]
-    return lengths[0] < other < lengths[below] and left.get(other, 0) > 0
+                cells[used], copies_of[used] = below, copies
+                used, pieces, room = used + 1, pieces + copies, room - copies * length
+                times = min(times, left[below] // copies)
+        for row in range(rows, rows + times if len(places) else rows):
+            row_sizes[row] = pieces
+            for i in range(used):
+                for _ in range(copies_of[i]):
+                    places[filled] = cursors[cells[i]]
+                    cursors[cells[i]] += 1
+                    filled += 1
+        for i in range(used):
+            left[cells[i]] -= times * copies_of[i]
+            if not left[cells[i]]:
+                lower[cells[i]] = cells[i] - 1
+        while least < count and not left[least]:
+            least += 1
+        rows += times
+    return rows
 
 
 class PackedRows:

@@ -16,6 +16,11 @@ def key_of(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 2
 
 
+def uniform(key: int, first: int, count: int) -> np.ndarray:
+    """Some of an endless run of numbers from 0 to 1, which are the same on every machine."""
+    return (np.random.PCG64(key).advance(first).random_raw(count) >> 11) / (1 << 53)
+
+
 def permute(positions: np.ndarray, count: int, key: int) -> np.ndarray:
     """Where a permutation of `range(count)` sends each position."""
     return permute_within(positions, np.array([0, count], np.int64), key)

@@ -1,52 +1,37 @@
-"""A dataset's settings, and the plan that leads from them and a position to records."""
+"""The plan that leads from a dataset's settings and a position to records."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..columns.packing import Packing, Pieces
-from .buckets import Buckets, TokenBudget, sort_into_buckets
-from .mixing import Mix, Mixture
-from .order import DEFAULT_WINDOW, Draw, Layout, Order, groups
-from .packing import PackedRows, lay_out_rows
+from .._support.lazy import lazy
+from ..columns.packing import Pieces
+from .far import FarOrder, Grid, block_bytes, power_of_two
+from .first_mixing import FirstMixture
+from .items import Items, Records, Sorted
+from .mixing import Mixture
+from .order import DEFAULT_WINDOW, Access, Layout, Order, Ordering
 from .permute import key_of
 from .position import Position
-from .steps import FixedSteps, ListedSteps, Share, Steps
+from .settings import Facts, Settings
+from .steps import Share, Steps, Tail
+from .streams import StreamOrder
+from .windowed import Batches, Chunks, Rows, Windowed
+from .windows import FixedWindows, RunningWindows, Windows
 
-_PLANNED_AT_ONCE = 1 << 15
+__all__ = ["Plan", "Settings", "Turns", "Work"]
 
-
-@dataclass(frozen=True)
-class Settings:
-    """Everything that decides which records make up which step.
-
-    Attributes:
-        seed: that of the last `shuffle` or `mix`, or 0 if it was given none.
-        seeds: every seed that was given, anywhere in the chain.
-        spanning: batches run on from one lap into the next, as when `repeat` comes before `batch`.
-    """
-
-    shuffled: bool = False
-    seed: int = 0
-    window_bytes: int | None = DEFAULT_WINDOW
-    mix: Mix | None = None
-    packing: Packing | None = None
-    batch_size: int | None = None
-    drop_last: bool = False
-    budget: TokenBudget | None = None
-    laps: int | None = 1
-    spanning: bool = False
-    seeds: tuple[int, ...] = ()
-
-    @property
-    def first_run(self) -> int:
-        """`Position.run` for a chain with seeds, through which the others count beside `seed`."""
-        return 0 if self.seeds in ((), (self.seed,)) else key_of("seeds", self.seeds) >> 14
+_PLANNED_FIRST, _PLANNED_AT_ONCE = 1 << 8, 1 << 15  # Records.
+_SORTED_AT_ONCE, _IN_A_WINDOW, _CHUNKED_AT_ONCE, _QUICK_TO_COUNT = 1 << 21, 1 << 19, 1 << 15, 1 << 23
+_ITEMS_IN_A_WINDOW = 256  # Of a mix or a stream: enough rows or batches that few of them are part empty.
+_ENDLESS = 1 << 32
+_ROOM = 64
 
 
 class Work(NamedTuple):
@@ -92,19 +77,6 @@ class Work(NamedTuple):
         return Work(self.start, steps, self.ids[a:b], self.seeds[a:b], bounds - bounds[0], pieces, fillers)
 
 
-class Facts(Protocol):
-    """What a plan asks about the data."""
-
-    def layouts(self) -> Sequence[Layout]:
-        """The layout of the data, or of each part of a mix."""
-
-    def lengths(self, name: str, ids: np.ndarray) -> np.ndarray:
-        """The length of a feature in these records, as it will count in a batch or a row."""
-
-    def remember(self, key: Any, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
-        """The result of `compute`, which need not run again."""
-
-
 class Turns(NamedTuple):
     """Workers take `size` steps each in turn, which is the DataLoader's own rotation."""
 
@@ -119,18 +91,128 @@ class Turns(NamedTuple):
 
 
 class Plan:
+    """`order` tells the size of a lap, of a record and of a window. It is also the order of data that is in place."""
+
     def __init__(self, settings: Settings, facts: Facts) -> None:
-        self.settings, self._facts = settings, facts
-        layouts = facts.layouts()
-        self._mixture = settings.mix and Mixture(settings.mix, layouts, settings.seed, settings.window_bytes)
-        layout = self._mixture.layout if self._mixture else layouts[0]
-        self.order = Order(layout, settings.shuffled, settings.window_bytes)
+        self.settings, self._facts, self.layouts = settings, facts, facts.layouts()
         self._by_length = bool(settings.budget or settings.packing)
         self._spanning = settings.spanning and not self._by_length
-        self._laps = 1 if self._spanning else settings.laps
-        self.varies = bool(self._mixture) and self._by_length
+        self._laps = 1 if self._spanning or settings.streams else settings.laps
+        window, layout = settings.window_bytes, self.layouts[0]
+        self._streams = [
+            stream and StreamOrder(stream, window or DEFAULT_WINDOW, key_of(part))
+            for part, stream in enumerate(facts.streams())
+        ]
+        self.mixture = None
+        if mix := settings.mix:
+            units = facts.mean_lengths(mix.by) if mix.by else [1] * len(self.layouts)
+            self.mixture = Mixture(mix, self.layouts, units, self._streams, settings.seed, window, settings.laps)
+        if drawn := self.mixture or self._streams[0]:
+            count = self.mixture.size if self.mixture and not settings.streams else _ENDLESS
+            access = max(part.access for part in self.layouts)
+            layout = Layout(np.array([count]), np.array([int(count * drawn.record_size)]), access)
+        self.order = Order(layout, settings.shuffled, window)
+        self.varies = bool(self.mixture) and self._by_length
         """Whether the number of steps differs from lap to lap."""
-        self._template: tuple[Any, Any] = (None, None)
+        self._far: FarOrder | None = None
+        self._items = self._make_items()
+
+    def _make_items(self) -> Items:
+        settings, order, layout = self.settings, self.order, self.order.layout
+        drawn: Ordering | None = self.mixture or self._streams[0]
+        is_chunked, window = bool(settings.packing and settings.packing.joins), settings.window_bytes
+        is_sorted = self._by_length and not is_chunked
+        if not drawn and is_sorted and not order.by_file and (layout.count <= _SORTED_AT_ONCE or not window):
+            return Sorted(settings, self._facts, order)
+        if not drawn and window and settings.shuffled:
+            if is_sorted:
+                window = min(window, int(_IN_A_WINDOW * layout.record_size))
+                self._far = FarOrder(layout, window, ramps=layout.access == Access.FROM_THE_START)
+            elif order.by_file and layout.access != Access.WHOLE:
+                self._far = FarOrder(layout, window)
+        ordering, redeals = drawn or self._far or order, order.by_file or (is_sorted and not drawn)
+        redeals &= not (self.mixture and self.mixture.has_schedule)
+        if not self._by_length:
+            return Records(settings, ordering, layout.count, redeals)
+        size = min(order.window if order.is_windowed else _IN_A_WINDOW, self._running_window())
+        windows: Windows = RunningWindows(ordering, size, self.mixture.bounds if self.mixture else lambda draw: ())
+        if self._far and is_sorted:
+            windows = FixedWindows(self._far, settings.seed)
+        kind = Chunks if is_chunked else Rows if settings.packing else Batches
+        return kind(settings, self._facts, windows, redeals, bool(self.mixture and self.mixture.has_schedule))
+
+    def _running_window(self) -> int:
+        packing, budget = self.settings.packing, self.settings.budget
+        if not self.mixture and not self.settings.streams:
+            return _CHUNKED_AT_ONCE if packing and packing.joins else _IN_A_WINDOW
+        name, limit = (packing.names[0], packing.size) if packing else budget.limits[0]  # type: ignore[union-attr]
+        shares = self.mixture.most if self.mixture else [1]
+        mean = sum(each * share for each, share in zip(self._facts.mean_lengths(name), shares)) / sum(shares)
+        return min(2 * power_of_two(max(_ITEMS_IN_A_WINDOW * limit / (mean or 1), 512)), _IN_A_WINDOW)
+
+    @lazy
+    def _first_edition(self) -> tuple[Order, Items]:
+        settings = self.settings
+        mixture = settings.mix and FirstMixture(settings.mix, self.layouts, settings.seed, settings.window_bytes)
+        order = mixture.order if mixture else self.order
+        if self._by_length:
+            return order, Sorted(settings, self._facts, order, mixture)
+        return order, Records(settings, mixture or order, order.layout.count)
+
+    def items(self, at: Position) -> Items:
+        return self._first_edition[1] if at.earlier else self._items
+
+    @property
+    def is_by_file(self) -> bool:
+        """Whether the first edition shuffles files. States hold it, since local and remote data differ in it."""
+        return self.settings.shuffled and not self.settings.streams and self._first_edition[0].by_file
+
+    @property
+    def access(self) -> str | None:
+        """What the order depends on of how the files are read."""
+        if not (self.settings.shuffled or self._by_length) or self.settings.streams:
+            return None
+        is_windowed = (
+            self.settings.window_bytes and sum(part.size for part in self.layouts) > self.settings.window_bytes
+        )
+        kinds = sorted({layout.access.name.lower() for layout in self.layouts if layout.access and is_windowed})
+        return " ".join(kinds) or None
+
+    def grids(self, at: Position) -> list[Grid | None]:
+        """For each part, the blocks in which its records are best fetched, if that is not file by file."""
+        layout, draw = self.order.layout, self.settings.draw(at)
+        if at.earlier or (self.settings.streams and not self.mixture):
+            return [None] * len(self.layouts)
+        if self.mixture or self._far:
+            return self.mixture.grids(draw) if self.mixture else [self._far and self._far.grid(at.lanes)]
+        if (
+            self.settings.shuffled
+            or isinstance(self._items, Sorted)
+            or layout.access in (Access.IN_PLACE, Access.WHOLE)
+        ):
+            return [None]
+        if layout.access == Access.FROM_THE_START and not self.order.is_windowed:
+            return [None]
+        size = block_bytes(layout.access, self.settings.window_bytes or DEFAULT_WINDOW) / layout.record_size
+        is_small = layout.size < block_bytes(layout.access, DEFAULT_WINDOW) and not self.order.is_windowed
+        block = power_of_two(min(size, layout.count / at.lanes / 16))
+        return [None if is_small else Grid(layout, block, int(layout.access == Access.FROM_THE_START))]
+
+    def is_quick_to_count(self, at: Position, share: Share) -> bool:
+        """Whether `left` needs little that the first steps do not."""
+        if not isinstance(items := self.items(at), Windowed):
+            return not self.varies or self._laps == 1
+        is_small = self.order.layout.count <= _QUICK_TO_COUNT or items.lanes(self.rebase(at, share)).is_counted
+        return self.settings.streams or (is_small and (not self.varies or self._laps == 1))
+
+    def room(self, start: Position, share: Share) -> int:
+        """How many of its first steps every rank is sure to have."""
+        at, most = (
+            self.rebase(start.beginning(), share),
+            _ROOM if isinstance(self.items(start), Windowed) else sys.maxsize,
+        )
+        count = self.steps(at, share._replace(rank=share.world - 1), _ROOM).count
+        return most if count is None else min(count, most)
 
     def length(self, share: Share, start: Position) -> int | None:
         """The steps of a whole pass on one rank, or None if it has no end."""
@@ -145,7 +227,7 @@ class Plan:
         if self.varies:
             later = sum(self._lap_steps(at, lap, share) for lap in laps)
         else:
-            later = len(laps) and len(laps) * self._lap_steps(at, 0, share)
+            later = len(laps) and len(laps) * self._lap_steps(at, at.lap + 1, share)
         return later + max(count - at.step, 0) * (at.lap < self._laps)
 
     def rebase(self, at: Position, share: Share) -> Position:
@@ -157,15 +239,28 @@ class Plan:
             return replace(self._in_step_with(at, share), owner=owner)
         if not at.step and not at.origin:
             return replace(at, lanes=share.world, world=share.world, owner=owner)
+        if self.settings.streams:
+            raise ValueError(
+                f"the state of a stream resumes only on as many ranks as saved it, {at.world}, and there are now "
+                f"{share.world}. With an index in place of stream(), a state resumes on any number."
+            )
+        at = self.settled(at, share.tail)
+        origin, deals = self.items(at).deal(at, at.origin), at.deals
+        if origin is not None:
+            deals = f"{deals} {origin}:{share.world}".strip()
+        return replace(at, world=share.world, owner=owner, deals=deals)
+
+    def settled(self, at: Position, tail: Tail) -> Position:
+        """The same point, told by the items that are used up instead of by steps."""
         if at.lead:
             raise ValueError(
                 f"the state was saved among the first {at.skip + at.lead} steps, which earlier looks at the data had "
                 f"reordered, so it resumes only on {at.world} ranks. Use a later state, or set_epoch({at.epoch + 1})."
             )
-        origin, lanes = self.steps(at, Share(0, at.world, share.tail)).used(at.step), at.lanes
-        if self._spanning and origin // self.order.layout.count > at.origin // self.order.layout.count:
-            lanes = at.world
-        return replace(at, lanes=lanes, world=share.world, origin=origin, step=0, owner=owner)
+        items, origin = self.items(at), self.steps(at, Share(0, at.world, tail), at.step + 1).used(at.step)
+        if isinstance(items, Records) and items.lap_of(at, origin)[0] > items.lap_of(at, at.origin)[0]:
+            at = replace(at, lanes=at.world, deals="")
+        return replace(at, origin=origin, step=0)
 
     def _in_step_with(self, at: Position, share: Share) -> Position:
         """Where this rank is after as many steps as the position's owner has taken. Their laps differ in length."""
@@ -181,109 +276,74 @@ class Plan:
     def _lap_steps(self, at: Position, lap: int, share: Share) -> int:
         return self.steps(replace(at.beginning(), lap=lap, lanes=share.world, world=share.world), share).count or 0
 
-    def steps(self, at: Position, share: Share) -> Steps:
-        settings, draw = self.settings, self._draw(at)
-        if settings.budget:
-            return ListedSteps(*self._buckets(draw).batches(draw), at.origin, share, settings.budget.rows_multiple_of)
-        total: int | None = int(self._rows(draw).region_counts.sum()) if settings.packing else self.order.layout.count
-        if self._spanning and total:
-            total = None if settings.laps is None else total * settings.laps
-        return FixedSteps(total, at.origin, share, settings.batch_size or 1, settings.drop_last)
+    def steps(self, at: Position, share: Share, upto: int | None = None) -> Steps:
+        """If the lap goes on well past step `upto`, it may be given as one without an end."""
+        return self.items(at).steps(at, share, upto and max(upto, at.skip + at.lead))
+
+    def advanced(self, at: Position, share: Share, count: int) -> tuple[Position, int | None]:
+        """The position after `count` more steps and, if the pass ends by then, how many of those it did not have."""
+        at = self.rebase(at, share)
+        while True:
+            steps = self.steps(at, share, at.step + count + 1).count
+            if steps is None or at.step + count < steps:
+                return at.moved_to(at.step + count), None
+            count -= (left := max(steps - at.step, 0))
+            if (self._laps is not None and at.lap + 1 >= self._laps) or self._is_empty(at, steps):
+                return at.moved_to(at.step + left), count
+            at = at.next_lap(share.world, left)
+
+    def _is_empty(self, at: Position, steps: int | None) -> bool:
+        return (
+            steps == 0
+            and not at.origin
+            and not (self.mixture and at.lap <= self.mixture.passed(self.settings.draw(at))[0] and at.carried)
+        )
 
     def walk(self, at: Position, share: Share, turns: Turns) -> Iterator[Work]:
         """One worker's steps from `at` to the end of the pass, many at a time."""
         at = self.rebase(at, share)
+        marked = self._marked(at, share)
+        for name, *mark in json.loads(at.marks or "[]"):
+            if name in marked:
+                marked[name].resume(mark)
+        most = min(_PLANNED_AT_ONCE, 64 * self.order.layout.count)
+        if self.order.is_windowed and self.order.layout.access:
+            most = min(most, max(self.order.window // 4 // turns.workers, 16))
+        records, per_step = (
+            min(_PLANNED_FIRST, most),
+            float(_PLANNED_FIRST if self._by_length else self.settings.batch_size or 1),
+        )
         while self._laps is None or at.lap < self._laps:
-            steps = self.steps(at, share)
-            if steps.count == 0 and not at.origin:
-                return
-            per_step = len(steps.take(np.zeros(1, np.int64))[0]) if steps.count != 0 else 1
-            stride = max(min(_PLANNED_AT_ONCE, 64 * self.order.layout.count) // per_step, 1) * turns.workers
-            for first in itertools.count(at.step, stride):
-                if steps.count is not None and first >= steps.count:
+            first, steps = at.step, None
+            while True:
+                stop = first + max(int(records / per_step), 1) * turns.workers
+                steps = self.steps(at, share, stop) if steps is None or steps.count is None else steps
+                if steps.count is not None and first >= (stop := min(stop, steps.count)):
                     break
-                numbers = np.arange(first, first + stride if steps.count is None else min(first + stride, steps.count))
+                numbers, first = np.arange(first, stop), stop
                 numbers = numbers[(at.taken + numbers - at.step) // turns.size % turns.workers == turns.worker]
                 if len(numbers):
-                    yield self._work(at, share, steps, numbers)
-            taken = at.taken + max((steps.count or 0) - at.step, 0)
-            at = replace(at, lap=at.lap + 1, lanes=share.world, origin=0, step=0, taken=taken, skip=0, lead=0)
+                    marks = [[name, *found.mark] for name, found in marked.items() if any(found.mark)]
+                    start = replace(at, marks=json.dumps(marks, separators=(",", ":"))) if marks else at
+                    yield (work := self._work(start, share, steps, numbers))
+                    records, per_step = min(16 * records, most), len(work.ids) / len(numbers)
+            if self._is_empty(at, steps.count):
+                return
+            at = at.next_lap(share.world, max(steps.count - at.step, 0))
+
+    def _marked(self, at: Position, share: Share) -> dict[str, Any]:
+        """What has a `mark` and can `resume` from one, by a name that no other rank has."""
+        draw, items = self.settings.draw(at), self.items(at)
+        found: dict[str, Any] = {
+            f"{share.rank}/{part}": stream.lane(draw, share.rank) for part, stream in enumerate(self._streams) if stream
+        }
+        if found and isinstance(items, Windowed):
+            found[f"{share.rank}"] = items.lanes(at).ledger(share.rank)
+        return found
 
     def _work(self, at: Position, share: Share, steps: Steps, numbers: np.ndarray) -> Work:
         chosen = at.reordered(numbers, steps.count)
         fillers = chosen == (steps.count or 0) - 1 if share.rank >= share.world - steps.repeated else chosen < 0
         items, bounds = steps.take(chosen)
-        ids, seeds, pieces = self._contents(at, items)
+        ids, seeds, pieces = self.items(at).contents(at, items)
         return Work(at, numbers, ids, seeds, bounds, pieces, fillers)
-
-    def _contents(self, at: Position, items: np.ndarray) -> tuple[np.ndarray, np.ndarray, Pieces | None]:
-        """The records of some items of the lap, their seeds, and how they are packed."""
-        settings, draw = self.settings, self._draw(at)
-        if self._spanning:
-            ids, seeds = np.empty((2, len(items)), np.int64)
-            laps, positions = np.divmod(items, self.order.layout.count)
-            for lap, where in groups(laps):
-                draw = draw._replace(
-                    lap=lap, lanes=at.lanes if lap == at.origin // self.order.layout.count else at.world
-                )
-                seats = self.order.ids(positions[where], draw)
-                ids[where], seeds[where] = self._records(seats, draw), seats + draw.own_key
-            return ids, seeds, None
-        if settings.packing:
-            rows = self._rows(draw)
-            counts = rows.region_counts
-            order = Order(Layout(counts, np.full(len(counts), counts.max()), True), settings.shuffled, counts.max())
-            seats, starts, edges = rows.pieces(order.ids(items, draw), draw.shared_key if settings.shuffled else None)
-            ids = self._records(seats, draw)
-            totals = self._facts.lengths(settings.packing.names[0], ids)
-            lengths = np.minimum(totals - starts, settings.packing.size)
-            return ids, seats + draw.own_key, Pieces(starts, lengths, totals, edges)
-        seats = self._buckets(draw).members(items, draw) if settings.budget else self.order.ids(items, draw)
-        return self._records(seats, draw), seats + draw.own_key, None
-
-    def _draw(self, at: Position) -> Draw:
-        return Draw(self.settings.seed, at.epoch, at.turn, at.lap, at.lanes, at.run, at.twin)
-
-    def _records(self, seats: np.ndarray, draw: Draw) -> np.ndarray:
-        if not self._mixture:
-            return seats
-        # Which records are drawn decides the count of steps here, so it must not depend on a rank's own turn.
-        return self._mixture.records(seats, draw.agreed if self._by_length else draw)
-
-    def _regions(self) -> Iterator[np.ndarray]:
-        """The seats in parts that can each be read together."""
-        for first, stop in itertools.pairwise(self.order.regions().tolist()):
-            seats = np.arange(first, stop)
-            scattered = self.settings.shuffled and self.order.is_windowed
-            yield np.sort(self.order.spread(seats, self.settings.seed)) if scattered else seats
-
-    def _templated(self, draw: Draw, compute: Callable[[], Any], wrap: Callable[[Any], Any]) -> Any:
-        """The buckets or rows of a lap. They are the same for every lap unless a mix draws its records."""
-        key = (draw.shared_key, draw.lanes == 1) if self._mixture else "fixed"
-        known, template = self._template
-        if known != key:
-            template = wrap(compute() if self._mixture else self._facts.remember("template", compute))
-            self._template = key, template
-        return template
-
-    def _buckets(self, draw: Draw) -> Buckets:
-        budget = self.settings.budget
-        assert budget
-
-        def lengths(name: str, seats: np.ndarray) -> np.ndarray:
-            return self._facts.lengths(name, self._records(seats, draw))
-
-        return self._templated(
-            draw,
-            lambda: sort_into_buckets(self._regions(), lengths, budget),
-            lambda arrays: Buckets(arrays, budget.rows_multiple_of, self.settings.shuffled),
-        )
-
-    def _rows(self, draw: Draw) -> PackedRows:
-        packing = self.settings.packing
-        assert packing
-
-        def lengths(seats: np.ndarray) -> np.ndarray:
-            return self._facts.lengths(packing.names[0], self._records(seats, draw))
-
-        return self._templated(draw, lambda: lay_out_rows(self._regions(), lengths, packing.size), PackedRows)

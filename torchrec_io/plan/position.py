@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,10 @@ class Position:
             that earlier chains over the same records had reached.
         skip, lead: the pass begins with the `lead` steps after the first `skip`, and then takes those.
         owner: 1 + the rank whose steps are counted, where ranks are uneven; else 0.
+        earlier: 1 if the pass was saved in the first edition of the order, and so goes on in that.
+        deals: `origin:world` for each change of the world size in this lap.
+        carried: where each dataset of a mix stood when the mix was changed, as JSON.
+        marks: places in a stream from which reading can go on without going over what came before, as JSON.
     """
 
     epoch: int = 0
@@ -43,6 +47,10 @@ class Position:
     skip: int = 0
     lead: int = 0
     owner: int = 0
+    earlier: int = field(default=0, repr=False)
+    deals: str = field(default="", repr=False)
+    carried: str = field(default="", repr=False)
+    marks: str = field(default="", repr=False, compare=False)
 
     @property
     def age(self) -> tuple[int, ...]:
@@ -59,13 +67,18 @@ class Position:
         return replace(self, turn=turn, twin=twin, skip=skip, lead=lead).moved_to(self.step)
 
     def beginning(self) -> Position:
-        return Position(self.epoch, self.turn, run=self.run, twin=self.twin)
+        return replace(self.next_turn(0), earlier=self.earlier)
 
     def next_epoch(self) -> Position:
-        return Position(self.epoch + 1, run=self.run, twin=self.twin)
+        return Position(self.epoch + 1, run=self.run, twin=self.twin, carried=self.carried)
 
     def next_turn(self, turns: int = 1) -> Position:
-        return Position(self.epoch, self.turn + turns, run=self.run, twin=self.twin)
+        return Position(self.epoch, self.turn + turns, run=self.run, twin=self.twin, carried=self.carried)
+
+    def next_lap(self, lanes: int, steps: int = 0) -> Position:
+        """`steps` were left of this one."""
+        fresh = {"origin": 0, "step": 0, "skip": 0, "lead": 0, "deals": ""}
+        return replace(self, lap=self.lap + 1, lanes=lanes, taken=self.taken + steps, **fresh)  # type: ignore[arg-type]
 
     def moved_to(self, step: int) -> Position:
         moved = replace(self, step=step, taken=self.taken + step - self.step)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from .position import Position
 
 VERSION = 2
-_NEW_IN_2 = dict.fromkeys(("run", "twin", "skip", "lead", "owner"), 0)
+_TEXTS = ("deals", "carried", "marks")
+_NEW_IN_2 = {**dict.fromkeys(("run", "twin", "skip", "lead", "owner"), 0), **dict.fromkeys(_TEXTS, ""), "earlier": 1}
 
 
 class Saved(NamedTuple):
@@ -42,10 +43,16 @@ def from_state(state: Mapping[str, Any], identity: Mapping[str, Any]) -> Saved:
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not a state from torchrec_io's state_dict()")
     if state["version"] == 1:  # Its order took no notice of any seed but the last.
-        state, identity = {**state, **_NEW_IN_2}, {k: v for k, v in identity.items() if k != "other_seeds"}
+        state, identity = (
+            {**state, **_NEW_IN_2},
+            {k: v for k, v in identity.items() if k not in ("other_seeds", "access")},
+        )
     elif state["version"] != VERSION:
         raise ValueError(f"the state has version {state['version']!r}, and this release reads up to version {VERSION}")
-    broken = [name for name in names if type(state.get(name)) is not int or state[name] < 0]
+    elif state.get("earlier") and isinstance(state.get("dataset"), Mapping):
+        identity = {**identity, "access": state["dataset"].get("access")}
+    broken = [name for name in names if name not in _TEXTS and (type(state.get(name)) is not int or state[name] < 0)]
+    broken += [name for name in _TEXTS if type(state.get(name)) is not str]
     broken += [
         name for name, kind in (("dataset", Mapping), ("finished", bool)) if not isinstance(state.get(name), kind)
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -97,13 +98,54 @@ class ListedSteps:
         self.count: int | None = least + (self.repeated > 0 or (share.tail == "uneven" and share.rank < extra))
 
     def take(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return ranges(*self.batches(steps))
+
+    def batches(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The start and size of each."""
         batches = steps * self._share.world + self._share.rank
         spare = batches >= len(self._sizes)
         batches %= len(self._sizes)
-        return ranges(self._starts[batches], np.where(spare, 1, self._sizes[batches]))
+        return self._starts[batches], np.where(spare, 1, self._sizes[batches])
 
     def used(self, step: int) -> int:
         return self._origin + int(self._sizes[: step * self._share.world].sum())
+
+
+class SplitSteps:
+    """Steps of one batch each, of which `sizes` tells the rows. Only the last `tail` are listed, to be evened out.
+
+    An item is a batch's position times `ROWS`, and a row of it.
+    """
+
+    ROWS = 1 << 22
+
+    def __init__(self, total: int | None, tail: int, origin: int, share: Share, multiple: int, sizes: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._total, self._origin, self._share, self._sizes = total, origin, share, sizes
+        self._first, self._regular, self.repeated = origin // self.ROWS, 1 << 62, 0
+        self.count: int | None = None
+        if total is not None:
+            self._regular = max(total - self._first - tail, 0) // share.world
+            last = self._batches(np.arange(self._first + self._regular * share.world, total))
+            self._last = ListedSteps(*last, 0, share, multiple)
+            self.count, self.repeated = self._regular + (self._last.count or 0), self._last.repeated
+
+    def _batches(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.maximum(positions * self.ROWS, self._origin)
+        return starts, self._sizes(positions) - starts % self.ROWS
+
+    def take(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts, sizes = np.empty((2, len(steps)), np.int64)
+        early = steps < self._regular
+        starts[early], sizes[early] = self._batches(self._first + steps[early] * self._share.world + self._share.rank)
+        if not early.all():
+            starts[~early], sizes[~early] = self._last.batches(steps[~early] - self._regular)
+        return ranges(starts, sizes)
+
+    def used(self, step: int) -> int:
+        if self._total is None or step <= self._regular:
+            return max((self._first + step * self._share.world) * self.ROWS, self._origin)
+        starts = self._last._starts[(step - self._regular) * self._share.world :]
+        return int(starts[0]) if len(starts) else self._total * self.ROWS
 
 
 def split_batches(starts: np.ndarray, sizes: np.ndarray, world: int, multiple: int) -> tuple[np.ndarray, np.ndarray]:

@@ -32,7 +32,7 @@ _REMEMBERED = 256
 _GRACE, _PATIENCE = 2.0, 120.0
 """Seconds after the end of a pass, and after its start, before it is said that no other rank has joined."""
 
-_DATA = {"num_records", "fingerprint", "shuffled_by_file"}
+_DATA = {"num_records", "fingerprint", "shuffled_by_file", "access"}
 _SEEDS = {"seed", "other_seeds"}
 _PASS = {"epoch", "run"}
 

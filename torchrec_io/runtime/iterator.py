@@ -142,10 +142,12 @@ def read_blocks(
     """
     with pipeline.kept_generators():
         plan, source = pipeline.plan, pipeline.source
-        repeated = plan.steps(plan.rebase(start, share), share).repeated
+        repeated = 0
+        if not pipeline.settings.shuffled and plan.is_quick_to_count(start, share):
+            repeated = plan.steps(plan.rebase(start, share), share).repeated
     if not source.has_maps:
         _ = source.features  # Settled before threads would each work it out.
-    if repeated and not pipeline.settings.shuffled and turns.worker == 0 and share.tail == "repeat":
+    if repeated and turns.worker == 0 and share.tail == "repeat":
         _warn_of_repeats(repeated, share, pipeline.has_records)
     waits, kept = pipeline.waits, Kept()
     in_worker, together = get_worker_info() is not None, _STEPS_TO_A_DEVICE if finish else 1
@@ -179,19 +181,19 @@ def read_blocks(
         pacer.note(len(work.ids), len(work.steps), time.thread_time() - began)
         return blocks
 
-    lookahead = Lookahead(source, plan.order, share.world * turns.workers)
+    lookahead = Lookahead(source, plan, start, share, turns.workers)
     works = lookahead.announced(plan.walk(start, share, turns), pacer.least)
     queue = (part for work in works for part in work.cut(pacer.steps))
-    for work in itertools.islice(queue, 1):  # A peek, or a pass of one step, needs no threads.
-        with pipeline.kept_generators() if waits else contextlib.nullcontext():
-            blocks = run(work)
-        yield from blocks
-        try:
+    try:
+        for work in itertools.islice(queue, 1):  # A peek, or a pass of one step, needs no threads.
+            with pipeline.kept_generators() if waits else contextlib.nullcontext():
+                blocks = run(work)
+            yield from blocks
             with contextlib.closing(map_ahead(run, queue, pacer.room)) as results:
                 for blocks in results:
                     yield from blocks
-        finally:
-            lookahead.end_lap(last=True)
+    finally:
+        lookahead.end_lap(last=True)
 
 
 def _warn_of_repeats(repeated: int, share: Share, has_records: bool) -> None:

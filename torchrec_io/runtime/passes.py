@@ -224,7 +224,8 @@ class Passes(Cursor):
     def _start_of(self, epoch: int, chain_run: int) -> Position:
         """An epoch that was made alone is made again. Any other is the same for all chains, which lets ranks agree."""
         known = self._reached if self._reached and epoch < self._reached.epoch else self.next if chain_run else None
-        return Position(epoch, run=known.run, twin=known.twin) if known else Position(epoch, run=chain_run)
+        start = Position(epoch, run=known.run, twin=known.twin) if known else Position(epoch, run=chain_run)
+        return replace(start, carried=self.next.carried) if self.next else start
 
     @property
     def _is_loaded(self) -> bool:

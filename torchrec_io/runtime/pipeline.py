@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -15,14 +15,14 @@ import torch
 from .._support.generators import kept_generators
 from .._support.lazy import lazy, without_lazy
 from ..collate import PLAIN, PadCollate
-from ..columns.column import Column, Columns, side_name, to_records
+from ..columns.column import Column, Columns, ranges, side_name, to_records
 from ..columns.packing import cumulative_lengths, pack_rows
 from ..errors import RowError, SchemaError, printable
 from ..features import Feature
 from ..plan.order import Layout
-from ..plan.permute import key_of
 from ..plan.plan import Plan, Settings, Work
 from ..plan.position import Position, Terms
+from ..plan.settings import Facts
 from ..plan.steps import Share, Tail
 from ..sources.base import Source, digest
 from ..sources.maps import Map, Mapped, named
@@ -33,6 +33,9 @@ from .passes import Chain
 FromColumns = Callable[[Columns, int], list[Any]]
 Make = Callable[[int, int], list[Any]]
 """Gives the items of the steps from a first to a stop, and runs users' maps for just those."""
+
+_PLANNED = ("names", "size", "joins", "eos")
+_AVERAGED, _RUNS_AVERAGED = 1 << 22, 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,10 +124,9 @@ class Pipeline:
         is_split = self.settings.shuffled and share.world > 1
         with self.kept_generators():
             plan = self.plan
-            # Counting the steps of a mix's later laps would mean drawing and sorting them all.
-            need = None if plan.varies and self.settings.laps != 1 else plan.left(start, poorest)
-            room = plan.steps(plan.rebase(start.beginning(), poorest), poorest).count if is_split else 0
-        return Terms(need, sys.maxsize if room is None else room, is_split, size, goes_on)
+            need = plan.left(start, poorest) if plan.is_quick_to_count(start, poorest) else None
+            room = plan.room(start, share) if is_split else 0
+        return Terms(need, room, is_split, size, goes_on)
 
     def about(self, start: Position) -> dict[str, Any]:
         """What ranks must agree on to share a pass."""
@@ -147,17 +149,25 @@ class Pipeline:
         if settings.pop("seeds") and self.settings.first_run:
             settings["other_seeds"] = f"{self.settings.first_run:x}"
         if self.settings.packing:
-            del settings["packing"]["pad_value"]
+            chosen = {
+                name: value for name, value in settings["packing"].items() if value is not None and value is not False
+            }
+            settings["packing"] = {
+                **{name: chosen[name] for name in chosen if name in _PLANNED},
+                "split": "split" in chosen,
+            }
         if self.settings.mix:  # Its weights may be many.
-            settings["mix"] = f"{key_of(self.settings.mix):x}"
+            settings["mix"] = self.settings.mix.key
         by_length = (
             self.settings.budget and self.collate and (self.collate.padding.multiple_of, self.collate.padding.pad_to)
         )
         return {
             "num_records": len(self.source),
             "fingerprint": self.source.fingerprint,
-            "shuffled_by_file": self.settings.shuffled and self.plan.order.by_file,
+            "shuffled_by_file": self.plan.is_by_file,
+            "access": self.plan.access,
             **settings,
+            "streams": self.settings.streams or None,
             "budget_padding": by_length or None,
             "tail": self.tail,
         }
@@ -228,7 +238,7 @@ class Pipeline:
                         0, "is stored as a number, which a map makes a sequence; give that another name", name
                     )
             elif name in named(columns, "batch(max_tokens=...)") and "mapped" in self.source.trace(name):
-                longer = columns[name].lengths() > self.source.lengths(name)[ids]
+                longer = columns[name].lengths() > self.source.lengths_of(name, ids)
                 if longer.any():
                     cause = "is longer than when it was measured, which would break max_tokens; a map before token"
                     raise RowError(longer.argmax(), f"{cause} batches must not change lengths at random", name)
@@ -242,7 +252,7 @@ def _add_cumulative_lengths(item: dict[str, Any], name: str, segments: str) -> N
 
 
 @dataclass
-class _Facts:
+class _Facts(Facts):
     source: Source
     parts: tuple[Source, ...]
     settings: Settings
@@ -256,14 +266,29 @@ class _Facts:
     def lengths(self, name: str, ids: np.ndarray) -> np.ndarray:
         if name in self.scalars:
             return self.scalars[name][ids]
-        lengths, packing = self.source.lengths(name)[ids], self.settings.packing
+        lengths, packing = self.source.lengths_of(name, ids), self.settings.packing
         if not packing:
             return (self.collate or PLAIN).padding.width(name, lengths)
         self.source.check_names(packing.names)
-        if not packing.split and len(ids) and lengths.max() > packing.size:
+        if not (packing.split or packing.joins) and len(ids) and lengths.max() > packing.size:
             cause = f"has length {lengths.max()}, but a row holds {packing.size}; pass split=True, or use filter_length"
             raise SchemaError(cause, self.source.place(int(ids[lengths.argmax()])), name)
         return lengths
 
+    def mean_lengths(self, name: str) -> Sequence[float]:
+        return [_mean_length(part, name) for part in self.parts or (self.source,)]
+
     def remember(self, key: Any, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
         return self.memo.get(key, compute)
+
+
+def _mean_length(source: Source, name: str) -> float:
+    """Of very many records, that of some runs of them."""
+    if not len(source):
+        return 0
+    ids, run = np.arange(min(len(source), _AVERAGED)), _AVERAGED // _RUNS_AVERAGED // 16
+    if len(source) > _AVERAGED:
+        ids = ranges(np.arange(_RUNS_AVERAGED) * (len(source) // _RUNS_AVERAGED), np.full(_RUNS_AVERAGED, run))[0]
+    if (numbers := source.scalars(name)) is not None:
+        return math.fsum(numbers[ids]) / len(ids)
+    return int(source.lengths_of(name, ids).sum()) / len(ids)

@@ -102,7 +102,7 @@ def length_of(pipeline: Pipeline, passes: Passes) -> int:
     """The items of a whole pass on this rank: of the one under way, or else of the next."""
     with pipeline.kept_generators():
         start = Position()
-        if pipeline.plan.varies:
+        if pipeline.plan.varies or (passes.choice and passes.choice.position.earlier):
             start = working.up_to_date(passes).under_way() or passes.upcoming(chain_of(pipeline, passes))
         length = pipeline.plan.length(share_of(pipeline), start)
     if length is None:

@@ -230,6 +230,12 @@ class Fetcher(Protocol):
     def prefetch(self, ids: np.ndarray) -> None:
         """A hint that records near these will be read soon. It must not wait."""
 
+    def fetch(self, firsts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
+        """These runs of records will be read soon, and are to be fetched without the rest of their files.
+
+        With `fits`, the cache has room for all the data of the pass.
+        """
+
     def end_lap(self, last: bool) -> None:
         """A pass has been once round the data. After its last lap, or if it is dropped, prefetching stops."""
 

@@ -29,9 +29,9 @@ class Zipped(Derived):
         counts = [len(part) for part in self.parents]
         if len(set(counts)) > 1:
             raise ValueError(f"zip needs datasets with equal numbers of records, but they have {counts}")
-        lead = max((part.layout for part in self.parents), key=lambda layout: (layout.whole, layout.size))
+        lead = max((part.layout for part in self.parents), key=lambda layout: (layout.access, layout.size))
         total = sum(part.layout.size for part in self.parents)
-        return Layout(lead.counts, (lead.sizes * (total / max(lead.size, 1))).astype(np.int64), lead.whole)
+        return Layout(lead.counts, (lead.sizes * (total / max(lead.size, 1))).astype(np.int64), lead.access)
 
     @lazy
     def features(self) -> dict[str, Feature]:
@@ -73,8 +73,7 @@ class Concatenated(Derived):
 
     @lazy
     def layout(self) -> Layout:
-        counts, sizes, whole = zip(*((p.layout.counts, p.layout.sizes, p.layout.whole) for p in self.parents))
-        return Layout(np.concatenate(counts), np.concatenate(sizes), any(whole))
+        return Layout.joined([part.layout for part in self.parents])
 
     @lazy
     def features(self) -> dict[str, Feature]:

@@ -51,7 +51,7 @@ class Slice(Subset):
         rising = self._range[::direction]
         before = (-((rising.start - whole.firsts) // rising.step)).clip(0, len(rising))
         found = whole.with_counts(np.diff(before))
-        return Layout(found.counts[::direction], found.sizes[::direction], found.whole)
+        return Layout(found.counts[::direction], found.sizes[::direction], found.access)
 
     @property
     def fingerprint(self) -> str:

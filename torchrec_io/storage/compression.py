@@ -80,6 +80,14 @@ def _hadoop_block(start: bytes) -> int:
     return 8 + stored if first and 0 < plain < 1 << 24 and 0 < stored <= min(plain * 7 // 6 + 32, 1 << 19) else 0
 
 
+def refuse_bomb(path: str, compression: str, plain: int, stored: int) -> None:
+    if plain > _ANY_RATIO_BYTES and plain > _MOST_RATIO * stored:
+        cause = (
+            f"the {compression} stream inflates more than {_MOST_RATIO}-fold; if it is real data, decompress it first"
+        )
+        raise CorruptRecordError(cause, Place(path, offset=plain))
+
+
 def open_plain(file: DataFile, compression: str | None, whole: bool = False) -> BinaryIO:
     """The file's bytes as a stream, inflated if need be."""
     return inflated(file.open(whole), file.path, compression)
@@ -125,8 +133,7 @@ class _Inflater(io.RawIOBase):
             if out:
                 buffer[: len(out)] = out
                 self._inflated += len(out)
-                if self._inflated > _ANY_RATIO_BYTES and self._inflated > _MOST_RATIO * self._stored.tell():
-                    raise self._error(f"inflates more than {_MOST_RATIO}-fold; if it is real data, decompress it first")
+                refuse_bomb(self._path, self._compression, self._inflated, self._stored.tell())
                 return len(out)
 
     def _error(self, cause: str) -> CorruptRecordError:

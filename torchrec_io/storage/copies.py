@@ -60,6 +60,18 @@ class Copies:
             self._distrusted.add(file)
             path.unlink(missing_ok=True)
 
+    def absent(self, files: np.ndarray) -> int:
+        """The bytes of the copies that these files still need."""
+        return sum(int(self._sizes[f]) for f in files.tolist() if self.staged[f] and not self._path(f).exists())
+
+    def is_best_whole(self, file: int, fits: bool) -> bool:
+        """Rather than in extents. With `fits`, the cache has room for all the data."""
+        described = self._files[file]
+        return not described.has_ranges or (fits and not described.is_remote) or self._path(file).exists()
+
+    def _path(self, file: int) -> Path:
+        return staged_path(self._files[file])
+
     def next_few(self, files: np.ndarray) -> np.ndarray:
         """The files to read next: those that are there, or as many as can be made without evicting one another."""
         there = np.array([not self.staged[file] or staged_path(self._files[file]).exists() for file in files])

@@ -7,7 +7,6 @@ memory map, under `guard` in case the file shrinks. Those of files that have no 
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import sys
 from collections import Counter
@@ -33,15 +32,17 @@ from .._native.memory import (
     load32,
     load64,
     prefetch,
+    with_slack,
 )
 from .._support.machine import usable_memory
-from .._support.threads import in_threads
+from .._support.threads import REQUESTS, in_threads
 from ..columns.blobs import Blobs
 from ..columns.column import offsets_of
 from ..errors import CorruptRecordError, Place
 from . import cache
 from .copies import Copies
 from .datafile import DataFile
+from .extents import FILE_SHIFT, Extent, Extents, Known
 from .readahead import Ranges, ReadAhead
 from .staging import TRAILER, staged_path
 
@@ -53,11 +54,13 @@ _KEPT_SHARE, _MAX_RESIDENT = 0.25, 2 << 30
 _PREFETCHED = 8
 _WORTH_OVERLAPPING = 4096
 _STATX = 256  # The bytes at the start of a kernel's work space that `statx` fills.
+_REQUEST_COST, _JOINED_GAP = 64 << 10, 16 << 10  # In bytes.
 _TRIES = 16  # Another process may remove a copy from the cache before it is read.
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # A file may have been replaced by a pipe.
 
 # The columns of a Reader's table. A file is not ready while its path's address is 0.
 _PATH, _SIZE, _MODIFIED, _MAP, _COLUMNS = range(5)
+_ANY_TIME = -(1 << 62)
 
 _open = c_function("open", 2, types.int32)
 _close = c_function("close", 1, types.int32)
@@ -101,6 +104,10 @@ class Reader:
         self._files, self._sizes, self._held = files, sizes, held
         self._copies = Copies(files, compressions, sizes, crcs, verify)
         self.staged = self._copies.staged
+        self.extents = Extents(files, compressions.__getitem__, crcs, verify)
+        self._is_plain = np.array([not packed and file.has_ranges for file, packed in zip(files, compressions)], bool)
+        self._extent_table: tuple[Known | None, np.ndarray] = None, np.empty(0)
+        self._requested, self._maps_extents = 0, False
         self._read_ahead = ReadAhead(len(files), self._local_path)
         self._table = np.zeros((len(files), _COLUMNS), np.int64)
         self._paths: dict[tuple[int, str], np.ndarray] = {}
@@ -120,9 +127,17 @@ class Reader:
         """
         if self._held:
             return self.request(files, starts, sizes)
+        if (known := self.extents.current()) and (inside := (found := known.holding(files, starts, sizes)) >= 0).any():
+            if inside.all():
+                return self._from_extents(known, found, starts, sizes, checksums)
+            parts = [self.gather(files[rows], starts[rows], sizes[rows]) for rows in (inside, ~inside)]
+            return _merged(parts, np.argsort(~inside, kind="stable").argsort())
         bounds, maps = np.empty(len(files) + 1, np.int64), self._maps  # The name keeps the maps alive while we read.
         table = self._table.reshape(-1)
-        if not _lay_out(table, files, sizes, bounds) and self._copies_fit:
+        is_ready = _lay_out(table, files, sizes, bounds)
+        if self._copies.size and not (is_ready and self._copies_fit) and self._is_worth_requesting(files, sizes):
+            return self.request(files, starts, sizes)
+        if not is_ready and self._copies_fit:
             self._prepare_all(np.unique(files[self._table[files, _PATH] == 0]))
         total = int(bounds[-1])
         if self._copies.size:
@@ -148,18 +163,109 @@ class Reader:
             self._prepare_all(chosen)
         return Blobs(buffer, bounds[:-1], bounds[1:])
 
+    def _is_worth_requesting(self, files: np.ndarray, sizes: np.ndarray) -> bool:
+        """Ranges that nothing announced are asked for one by one, until that has cost a part of what copies would."""
+        distinct = np.unique(files)
+        absent = self._copies.absent(distinct) if self._is_plain[distinct].all() else 0
+        self._requested += (
+            int(sizes.sum()) + _REQUEST_COST * min(len(files), 1 + int((np.diff(files) != 0).sum())) if absent else 0
+        )
+        return absent > 8 * self._requested or (absent > 0 and self._copies.size > cache.limit())
+
+    def _from_extents(
+        self, known: Known, found: np.ndarray, starts: np.ndarray, sizes: np.ndarray, checksums: Checksums
+    ) -> Blobs:
+        seen, rows = self._extent_table
+        if seen is not known:
+            rows = np.array(
+                [extent.ready[0] if extent.ready else (0,) * _COLUMNS for extent in known.extents], np.int64
+            )
+            self._extent_table = known, rows
+        table, starts, bounds = (
+            rows.reshape(-1),
+            starts - (known.keys[found] & (1 << FILE_SHIFT) - 1),
+            offsets_of(sizes),
+        )
+        work, buffer = np.empty(_STATX + len(rows), np.uint8), np.empty(bounds[-1] + SLACK, np.uint8)
+
+        def prepare(numbers: list[int]) -> None:
+            self.extents.make_all([known.extents[number] for number in numbers])
+            for number in numbers:
+                rows[number] = self._open_extent(known.extents[number])
+
+        if self._maps_extents and guard.arm():
+            prepare(np.unique(found[rows[found, _PATH] == 0]).tolist())
+            if _copy_mapped(table, found, starts, bounds, buffer, work, *checksums):
+                return Blobs(buffer, bounds[:-1], bounds[1:])
+            checksums.out.fill(-1)
+        order, tries = found.argsort(kind="stable"), Counter[int]()
+        while (done := _read(table, found, starts, bounds, order, buffer, work)) < len(order):
+            order = order[done:]
+            tries[number := int(found[order[0]])] += 1
+            if tries[number] > _TRIES:
+                place = Place(self._files[known.extents[number].file].path, offset=known.extents[number].start)
+                raise CorruptRecordError("the file ends before the records that its index gives it", place)
+            later = np.unique(found[order])
+            prepare(
+                [number, *later[(rows[later, _PATH] == 0) & (later != number)][: self.extents.threads - 1].tolist()]
+            )
+        return Blobs(buffer, bounds[:-1], bounds[1:])
+
+    def _open_extent(self, extent: Extent) -> tuple[int, ...]:
+        """Its row of a table. A copy never changes, so its time is not looked at."""
+        if not extent.ready:
+            name, mapped = np.frombuffer(os.fsencode(extent.path) + b"\0", np.uint8), None
+            try:
+                with open(extent.path, "rb", buffering=0) as copy:
+                    size = os.fstat(copy.fileno()).st_size
+                    with contextlib.suppress(OSError):
+                        if self._maps_extents and guard.guard(fresh := map_file(copy.fileno(), size)):
+                            mapped = fresh
+            except FileNotFoundError:
+                return (0,) * _COLUMNS
+            ready = (address_of(name), size, _ANY_TIME, 0 if mapped is None else address_of(mapped)), name, mapped
+            extent.ready = extent.kept.setdefault(len(extent.kept) if extent.is_suspect else 0, ready)
+        return extent.ready[0]
+
     def request(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
         """`gather`, but it asks for just these ranges and copies no file. Each file must be uncompressed or held."""
-        bounds = offsets_of(sizes)
-        buffer = np.zeros(bounds[-1] + SLACK, np.uint8)
-        for file in np.unique(files).tolist():
-            held = self._held[file] if self._held else None
-            with self._files[file].open() if held is None else io.BytesIO(held) as stream:
-                for i in np.flatnonzero(files == file).tolist():
-                    stream.seek(int(starts[i]))
-                    if stream.readinto(buffer[bounds[i] : bounds[i + 1]].data) < sizes[i]:
-                        raise self._files[file].changed(stream.seek(0, io.SEEK_END))
-        return Blobs(buffer, bounds[:-1], bounds[1:])
+        order = np.lexsort((starts, files))
+        keys = (files[order] << FILE_SHIFT) + starts[order]
+        reach = np.maximum.accumulate(keys + sizes[order])
+        heads = np.flatnonzero(keys > np.append(-1 - _JOINED_GAP, reach[:-1]) + _JOINED_GAP)
+        counts, lengths = (
+            np.diff(heads, append=len(keys)),
+            reach[np.append(heads[1:], len(keys))[: len(heads)] - 1] - keys[heads],
+        )
+        edges = offsets_of(lengths)
+        buffer = np.zeros(edges[-1] + SLACK, np.uint8)
+
+        def read(run: int) -> None:
+            file, start = divmod(int(keys[heads[run]]), 1 << FILE_SHIFT)
+            at, stop, held = int(edges[run]), start + int(lengths[run]), self._held[file] if self._held else None
+            for piece in (
+                self._files[file].pieces(start, min(stop, self._files[file].size))
+                if held is None
+                else [held[start:stop]]
+            ):
+                buffer[at : (at := at + len(piece))] = np.frombuffer(piece, np.uint8)
+            if at < edges[run + 1]:
+                raise self._files[file].changed(start + at - int(edges[run]))
+
+        in_threads(read, range(len(heads)), 2 * REQUESTS * any(file.is_remote for file in self._files[:1]))
+        places = (keys + (edges[:-1] - keys[heads]).repeat(counts))[order.argsort()]
+        return _merged([Blobs(buffer, places, places + sizes)], slice(None))
+
+    def fetch(self, files: np.ndarray, starts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
+        """Start to bring in these ranges. With `fits`, the cache has room for all the data of the pass."""
+        wanted = self.staged[files]
+        files, starts, stops = files[wanted], starts[wanted], stops[wanted]
+        whole = [file for file in np.unique(files).tolist() if self._copies.is_best_whole(file, fits)]
+        if (is_whole := np.isin(files, whole)).any():
+            self._copies.expect(files[is_whole])
+        self._maps_extents = bool(fits and guard.AVAILABLE)
+        if not is_whole.all():
+            self.extents.expect(list(zip(*(each[~is_whole].tolist() for each in (files, starts, stops)))))
 
     def prefetch(self, ids: np.ndarray, ranges: Callable[[np.ndarray], Ranges]) -> None:
         """Start to bring in these records, whose files, starts and sizes `ranges` tells. It does not wait."""
@@ -174,10 +280,14 @@ class Reader:
         self._copies.end_lap(last)
         if last:
             self._read_ahead.stop()
+            self.extents.stop()
 
     def restage(self, file: int) -> bool:
         """Replace a file's plain copy, in case the copy is what is damaged. Says whether it has one."""
-        if has_copy := bool(self.staged[file] and not self._held):
+        if self.extents.distrust(file):
+            self._extent_table = None, np.empty(0)
+            return True
+        if has_copy := bool(self.staged[file] and not self._held and self._table[file, _PATH]):
             self._copies.distrust(file)
             self._prepare(file)
         return has_copy
@@ -234,6 +344,17 @@ class Reader:
         return CorruptRecordError(f"reading {size} bytes failed or gave {found}", Place(described.path, offset=start))
 
 
+def _merged(parts: Sequence[Blobs], order: Any) -> Blobs:
+    """The values of all the parts, in some order, end to end in a buffer that ends in `SLACK`."""
+    shifts = offsets_of([len(part.buffer) for part in parts])
+    starts, stops = (
+        np.concatenate([getattr(p, side) + at for p, at in zip(parts, shifts)])[order] for side in ("starts", "stops")
+    )
+    buffer = np.concatenate([part.buffer for part in parts]) if len(parts) > 1 else parts[0].buffer
+    data, bounds = Blobs(buffer, starts, stops).join()
+    return Blobs(with_slack(data.data), bounds[:-1], bounds[1:])
+
+
 @gil_kernel
 def _lay_out(table: I64, files: I64, sizes: I64, bounds: I64Out) -> bool:
     """Work out where each range goes, and say whether all their files are ready."""
@@ -248,9 +369,9 @@ def _lay_out(table: I64, files: I64, sizes: I64, bounds: I64Out) -> bool:
 @helper
 def _is_unchanged(table: I64, file: int, work: U8Out) -> bool:
     """Compare the file's size and time with the table's. This is asked after reading, so it covers what was read."""
-    if not _LINUX:
-        return True
     row = file * _COLUMNS
+    if not _LINUX or table[row + _MODIFIED] == _ANY_TIME:
+        return True
     if _statx(-100, table[row + _PATH], 0, 0x240, address(work, 0, _STATX)):  # AT_FDCWD; STATX_SIZE | STATX_MTIME
         return False
     modified = load64(work, 112) * 1_000_000_000 + load32(work, 120)

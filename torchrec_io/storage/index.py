@@ -21,7 +21,7 @@ from .._support.machine import usable_cores
 from .._support.progress import progress_bar
 from .._support.threads import REQUESTS, in_threads
 from ..columns.blobs import Blobs
-from ..columns.column import offsets_of, owner
+from ..columns.column import cut, offsets_of, owner
 from ..errors import Place
 from . import cache, saved
 from .arrays import Arrays
@@ -204,6 +204,14 @@ class Index:
 
     def prefetch(self, ids: np.ndarray) -> None:
         self.reader.prefetch(ids, self._rough_ranges if callable(self._offsets) else self.ranges)
+
+    def fetch(self, firsts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
+        if self.reader.staged.any():
+            _, _, firsts, stops = cut(firsts, stops, self._run_firsts)
+            files, starts, sizes = (
+                found.reshape(-1, 2, len(firsts)) for found in self.ranges(np.append(firsts, stops - 1))
+            )
+            self.reader.fetch(files[:, 0].ravel(), starts[:, 0].ravel(), (starts + sizes)[:, 1].ravel(), fits)
 
     def _rough_ranges(self, ids: np.ndarray) -> Ranges:
         """As if each file's records were equally long, which needs no offsets."""

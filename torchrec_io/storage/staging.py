@@ -119,10 +119,10 @@ def _copy(
         if got or out.size != size or crc not in (None, found):
             cause = "the file is not the one that its index was made from; if that index is saved beside the data"
             raise CorruptRecordError(f"{cause}, call save_index() again, or else clear the cache", Place(file.path))
-        _publish(out, found, path)
+        publish(out, found, path)
 
 
-def _publish(out: cache.Part, crc: int, path: Path) -> None:
+def publish(out: cache.Part, crc: int, path: Path) -> None:
     out.write(crc.to_bytes(TRAILER, "little"))
     out.publish()
     with contextlib.suppress(FileNotFoundError):
@@ -195,7 +195,7 @@ def open_for_scan(file: DataFile, detect: Callable[[DataFile], str | None], seek
                 file.check_unchanged()
                 scanning.size, scanning.crc = tee.tell(), crc
                 if keeping:
-                    _publish(out, crc, path)
+                    publish(out, crc, path)
 
 
 class Tee(io.RawIOBase):

@@ -15,7 +15,7 @@ from ...columns.column import Column, Columns
 from ...columns.conform import conform
 from ...errors import CorruptRecordError, Place, RecordError, RowError, SchemaError, unknown_feature
 from ...features import Feature, FeatureSpec, Request
-from ...plan.order import Layout
+from ...plan.order import Access, Layout
 from ...sources.base import Source, digest
 from ...sources.combined import Concatenated
 from ...storage.index import FileScan, is_at_hand
@@ -117,7 +117,8 @@ class MindRecordSource(FileSource):
         rows = [header.rows for _, header in self.shards]
         counts = self.index.counts.tolist() if self.damaged or self.sampled is not None else rows
         sizes = [size * count // whole if whole else size for size, count, whole in zip(self._sizes, counts, rows)]
-        return Layout(np.array(counts, np.int64), np.array(sizes, np.int64), any(file.is_remote for file in self.files))
+        access = Access.IN_RANGES if any(file.is_remote for file in self.files) else Access.IN_PLACE
+        return Layout(np.array(counts, np.int64), np.array(sizes, np.int64), access)
 
     @lazy
     def fingerprint(self) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from ..._support.lazy import lazy
 from ...errors import CorruptRecordError, Place
 from ...features import Feature, Request
-from ...plan.order import Layout
+from ...plan.order import Access, Layout
 from ...sources.base import digest
 from ...storage import cache
 from ...storage.index import FileScan, Index
@@ -105,7 +105,7 @@ class Shards(TFRecordSource):
             return super().layout
         # Shuffling file by file keeps the first batches from reaching, and so indexing, every shard.
         counts = self.index.counts if self.damaged else self.counts
-        return Layout(counts, np.array([file.size for file in self.files], np.int64), whole=True)
+        return Layout(counts, np.array([file.size for file in self.files], np.int64), Access.WHOLE)
 
     @lazy
     def fingerprint(self) -> str:
