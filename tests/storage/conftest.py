@@ -1,12 +1,12 @@
 import pytest
 
 from benchmarks.remote.server import Server
-from torchrec_io.storage import remote
+from torchrec_io.storage import retries
 
 
 @pytest.fixture(autouse=True)
 def _empty_cache_and_short_pauses(cache, monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture

@@ -1,14 +1,22 @@
-"""The one bounded cache, shared by a user's processes, for indexes and plain copies of files."""
+"""The one bounded cache, shared by a user's processes, for indexes and plain copies of files.
+
+Locks only spare work and keep the count of bytes exact. What is read is right without them: each writer has a file of
+its own, which gets the entry's name when it is whole.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import fcntl
+import functools
 import hashlib
 import os
 import re
+import shutil
+import socket
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,14 +24,18 @@ from typing import Any
 import platformdirs
 
 from .arrays import Arrays, made_once, write_arrays
-from .locks import locked
+from .locks import NoLocks, flock, locked
 from .scratch import user_temp_directory
 
 VERSION = 3
 DEFAULT_LIMIT = 32 << 30
-_ENTRY = re.compile(r"[a-z]+-[0-9a-f]{32}(\.part)?")
+_ENTRY = re.compile(r"[a-z]+-[0-9a-f]{32}((\.[0-9a-f]{24})?\.part)?")
+_ABANDONED_SECONDS = 3600
+_RECOUNTS = 16  # For each filling of the cache.
 COPY = "plain"
 """The kind of the entries that are copies of files."""
+
+_uncounted: dict[tuple[int, Path], int] = {}  # The room that a process has taken in a cache since it swept that.
 
 
 def directory() -> Path:
@@ -68,7 +80,21 @@ def entries() -> list[tuple[Path, os.stat_result]]:
 def lock(path: Path, wait: bool = True) -> contextlib.AbstractContextManager[int]:
     """The lock for making an entry. Entries of a kind share 256 lock files, so never nest two of one kind."""
     kind, digest = path.name.split("-")
-    return locked(path.parent / "locks" / f"{kind}-{digest[:2]}", wait)
+    return _locked(path.parent, f"{kind}-{digest[:2]}", wait)
+
+
+@contextlib.contextmanager
+def _locked(root: Path, name: str, wait: bool = True) -> Iterator[int]:
+    """The descriptor of a lock file. Where that cannot be locked, one on this machine is, or else none."""
+    with contextlib.ExitStack() as held:
+        try:
+            descriptor = held.enter_context(locked(root / "locks" / name, wait))
+        except NoLocks:
+            with contextlib.suppress(NoLocks):
+                held.enter_context(locked(user_temp_directory() / "cache-locks" / name, wait))
+            descriptor = os.open(root / "locks" / name, os.O_RDWR | os.O_CREAT, 0o600)
+            held.callback(os.close, descriptor)
+        yield descriptor
 
 
 def touch(path: Path) -> bool:
@@ -92,11 +118,16 @@ class Part:
     """An entry while it is written. Its length on the disk is the room that it has taken, so all processes count it."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._room, self.size = path, 0, 0
+        self._entry, self._room, self.size = path, 0, 0
+        self._path = path.with_suffix(f".{_machine()}{uuid.uuid4().hex[:16]}.part")
         with _ledger(path.parent), _explained(path):
-            path.unlink(missing_ok=True)
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX)  # Tells it from what a killed process has left.
+            self._descriptor = self._create()
+
+    def _create(self) -> int:
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        with contextlib.suppress(NoLocks):
+            flock(descriptor, fcntl.LOCK_EX)  # Tells it from what a killed process has left.
+        return descriptor
 
     def reserve(self, size: int) -> bool:
         """Take room for `size` bytes in all. False if that has to wait for other copies that are being written.
@@ -109,7 +140,11 @@ class Part:
         with _explained(self._path), _ledger(self._path.parent) as ledger:
             counted, more = os.pread(ledger, 24, 0), size - self._room
             used = int(counted) if counted.strip().isdigit() else limit()
-            if used + more > limit():
+            # Machines that share a cache lose one another's counts, and a killed process leaves its parts.
+            own = os.getpid(), self._path.parent
+            _uncounted[own] = _uncounted.get(own, limit()) + more
+            if used + more > limit() or _uncounted[own] > limit() // _RECOUNTS:
+                _uncounted[own] = 0
                 used, busy = _sweep(limit() - more, self._path)
                 if busy and used + more > limit():
                     return False
@@ -132,7 +167,22 @@ class Part:
     def publish(self) -> None:
         with _ledger(self._path.parent), _explained(self._path):  # A sweep must see it under one name or the other.
             os.ftruncate(self._descriptor, self.size)
-            self._path.replace(self._path.with_suffix(""))
+            while True:
+                os.close(os.dup(self._descriptor))  # On NFS, other machines see the bytes only after a close.
+                try:
+                    self._path.replace(self._entry)
+                    return
+                except FileNotFoundError:
+                    self._restore()
+
+    def _restore(self) -> None:
+        """Write the file again, which a process that could not see its lock has removed."""
+        with open(self._descriptor, "rb") as lost:
+            self._descriptor = -1
+            self._descriptor = self._create()
+            lost.seek(0)
+            with open(self._descriptor, "wb", closefd=False) as out:
+                shutil.copyfileobj(lost, out)
 
     def close(self) -> None:
         """Drop it, unless it has been published."""
@@ -144,12 +194,12 @@ class Part:
 
 def writing(path: Path) -> contextlib.closing[Part]:
     """Write an entry, which appears only when it is published. Hold its lock."""
-    return contextlib.closing(Part(path.with_suffix(".part")))
+    return contextlib.closing(Part(path))
 
 
 def _ledger(root: Path) -> contextlib.AbstractContextManager[int]:
     """The locked file that counts the bytes in use. It may count too many, which the next sweep puts right."""
-    return locked(root / "locks" / "ledger")
+    return _locked(root, "ledger")
 
 
 def _sweep(allowed: int, own: Path) -> tuple[int, bool]:
@@ -168,24 +218,41 @@ def _sweep(allowed: int, own: Path) -> tuple[int, bool]:
             wanted = path != own
         else:
             wanted = used > (allowed if path in spared else target) and not (path in spared and busy)
-        if wanted and _remove(path):
+        if wanted and (removed := _remove(path)):
             used -= status.st_size
-        elif wanted and path.name.startswith(COPY):
+        elif wanted and removed is not None and path.name.startswith(COPY):
             busy = True
     return used, busy
 
 
-def _remove(path: Path) -> bool:
+def _remove(path: Path) -> bool | None:
+    """Whether it is gone. None for a part that may be in use or not, so that nobody should wait for it."""
     try:
         if path.suffix == ".part":
             with open(path, "rb") as part:
-                fcntl.flock(part, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                is_ours = path.suffixes[0].startswith((f".{_machine()}", ".part"))
+                try:
+                    flock(part.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except NoLocks:
+                    is_ours = False
+                if not is_ours and time.time() - os.fstat(part.fileno()).st_mtime < _ABANDONED_SECONDS:
+                    return None
         path.unlink()
     except BlockingIOError:
         return False
     except FileNotFoundError:
         pass
     return True
+
+
+@functools.cache
+def _machine() -> str:
+    """The same for processes that surely see one another's locks: those under one kernel."""
+    try:
+        name = Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        name = socket.gethostname()
+    return hashlib.sha256(name.encode()).hexdigest()[:8]
 
 
 @contextlib.contextmanager

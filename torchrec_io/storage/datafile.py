@@ -50,6 +50,11 @@ class DataFile:
         """
         return f"{self.modified_ns}-{self.changed_ns}"
 
+    @property
+    def has_ranges(self) -> bool:
+        """False if `pieces` costs all that comes before them, as in a compressed archive."""
+        return True
+
     def sibling(self, name: str) -> DataFile:
         """The file of this name in the same folder. Raises `FileNotFoundError` if there is none."""
         return DataFile.at(os.path.join(os.path.dirname(self.path), name))

@@ -3,10 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
+
+
+class NoLocks(OSError):
+    """The file system has none, as Lustre without its `flock` option."""
+
+
+def flock(descriptor: int, how: int) -> None:
+    try:
+        fcntl.flock(descriptor, how)
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            raise NoLocks(error.errno, f"the file system does not lock files ({error.strerror})") from None
+        raise
 
 
 @contextlib.contextmanager
@@ -18,8 +34,10 @@ def locked(path: Path, wait: bool = True) -> Iterator[int]:
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield descriptor
+        flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            yield descriptor
+        finally:
+            flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a forked child has the descriptor too.
     finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough if a forked child has the descriptor too.
         os.close(descriptor)

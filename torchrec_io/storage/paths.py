@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 from .._support.threads import REQUESTS, in_threads
 from ..errors import CorruptRecordError, Place
 from .datafile import DataFile
-from .remote import RemoteFile, retrying, shown
+from .remote import RemoteFile
+from .retries import retrying, shown
 from .sets import Found, check_sets, refuse_missing
 from .sides import NOT_DATA, Sides
-from .stores import Entry, Info, Location, locate
+from .stores import Entry, Info, Location, Search, locate
 from .swap import is_left_over
 
 Files: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
@@ -64,10 +65,11 @@ def find_files(
         if not isinstance(entry, str | os.PathLike):
             raise TypeError(f"files must be a path, a glob or a list of those, but it has {entry!r}")
     spellings = [os.fsdecode(entry).removeprefix("file://") for entry in entries]
+    search = Search()
 
     def find(spelled: str) -> Found:
         if is_url(spelled):
-            return _expand_url(locate(spelled, storage_options or {}), Sides(not_data, is_data))
+            return _expand_url(locate(spelled, storage_options or {}, search), Sides(not_data, is_data))
         return _expand(os.path.expanduser(spelled), Sides(not_data, is_data))
 
     if not isinstance(storage_options, Mapping | None):
@@ -100,16 +102,16 @@ def _expand(spelled: str, sides: Sides) -> Found:
 
 
 def _expand_url(location: Location, sides: Sides) -> Found:
-    spelled, rest = location.split()
+    spelled = location.split()[0]
 
     def look(place: Location) -> Info | None:
         try:
-            return retrying(place, place.info)
+            return retrying(place, place.look)
         except FileNotFoundError:
             return None
 
     if names := _shards(spelled):
-        places = [locate(name + rest, location.options) for name in names]
+        places = list(map(location.moved, names))
         infos = in_threads(look, places, REQUESTS)
         refuse_missing(shown(spelled), len(names), [shown(name) for name, info in zip(names, infos) if not info])
         return Found(list(map(RemoteFile.of, places, infos)), shown(spelled))
@@ -122,23 +124,24 @@ def _expand_url(location: Location, sides: Sides) -> Found:
         fixed = spelled.rfind("/", 0, magic.start()) + 1 if (magic := _MAGIC.search(spelled)) else 0
         entries = _matching(location.moved(spelled[:fixed]), spelled[fixed:].split("/")) if fixed else []
         sides = sides.unless_asked(spelled)
-    found = {entry.location.split()[0]: entry for entry in entries}
+    # In a bucket, a file and a folder may have one name.
+    found = {entry.location.split()[0]: entry for entry in sorted(entries, key=lambda entry: not entry.is_folder)}
     folders = {url: entry.is_folder for url, entry in found.items()}
     files = _data_among(folders, shown(spelled), sides, lambda url: RemoteFile.of(found[url].location, found[url].info))
     return Found(files, shown(spelled), "*" if info else location.name)
 
 
-def _listing(folder: Location) -> list[Entry]:
+def _listing(folder: Location, start: str = "") -> list[Entry]:
     try:
-        return retrying(folder, folder.listing)
+        return retrying(folder, lambda: folder.listing(start))
     except FileNotFoundError:
         return []
 
 
 def _matching(folder: Location, parts: list[str]) -> list[Entry]:
     """As `glob` does. That of fsspec leaves out, without a word, a folder that it has failed to list."""
-    entries, first = _listing(folder), parts[0]
-    found, deeper = [], []
+    first, found, deeper = parts[0], [], []
+    entries = _listing(folder, re.split(r"[*?\[]", first)[0])
     if first == "**":
         deeper = [(entry, parts) for entry in entries if entry.is_folder and not entry.location.name.startswith(".")]
         parts = parts[1:] or ["*"]

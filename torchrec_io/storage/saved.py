@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import threading
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -97,9 +98,12 @@ def _by_folder(files: Sequence[DataFile]) -> dict[Any, list[DataFile]]:
 
 
 def _find(keys: Sequence[Any], beside: DataFile) -> DataFile | None:
-    for key in keys:
-        with contextlib.suppress(FileNotFoundError, PermissionError, ValueError):
-            return beside.sibling(_name(key))
+    try:
+        for key in keys:
+            with contextlib.suppress(FileNotFoundError, PermissionError, ValueError):
+                return beside.sibling(_name(key))
+    except ConnectionError as error:
+        warnings.warn(f"going on without a saved index, as looking for one failed: {error}", stacklevel=2)
     return None
 
 
