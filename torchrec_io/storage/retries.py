@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import email.utils
+import errno
 import random
 import re
 import sys
@@ -23,8 +24,10 @@ MOST_WAIT = 600
 """The seconds that a request waits in all where a server says when to come back."""
 _SILENT_WAIT = 30
 _LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
-_MISTAKES = (ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, MemoryError, NameError)
-_MISUSE = (RuntimeError, TypeError, ValueError)
+_MISTAKES = (
+    *(ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, MemoryError, NameError),
+    *(RuntimeError, TypeError, ValueError),
+)
 _KNOWN = {
     "botocore.exceptions.NoCredentialsError": PermissionError,
     "botocore.exceptions.PartialCredentialsError": PermissionError,
@@ -142,6 +145,8 @@ def _kind(error: Exception) -> type[Exception]:
     """The built-in type to raise. `ConnectionError` is for what may pass."""
     if lasting := next((kind for kind in _LASTING if isinstance(error, kind)), None):
         return lasting
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.EROFS):
+        return OSError
     if any(getattr(link, "retryable", None) is True for link in (error, error.__cause__)):  # Google's token server.
         return ConnectionError
     if status := status_of(error):
@@ -152,9 +157,9 @@ def _kind(error: Exception) -> type[Exception]:
         module, _, name = path.rpartition(".")  # A client that has not been imported cannot have raised it.
         if any(isinstance(link, getattr(sys.modules.get(module), name, ())) for link in (error, error.__cause__)):
             return kind
-    if isinstance(error, _MISTAKES + _MISUSE):
+    if isinstance(error, _MISTAKES):
         plain = (kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-        return next(kind for kind in plain if issubclass(kind, _MISTAKES + _MISUSE) and "Unicode" not in kind.__name__)
+        return next(kind for kind in plain if issubclass(kind, _MISTAKES) and "Unicode" not in kind.__name__)
     return ConnectionError
 
 

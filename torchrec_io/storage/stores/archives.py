@@ -28,7 +28,7 @@ from .replies import PIECE
 
 _UNPACKED = cache.COPY + "tar"  # A kind of its own, as it is made under the lock of a member's copy.
 _ZIP_HEADER = struct.Struct("<4s22xHH")
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, OSError, lzma.LZMAError, zlib.error, isal_zlib.error)
+_DAMAGE: Any = (zipfile.BadZipFile, tarfile.TarError, EOFError, OSError, lzma.LZMAError, zlib.error, isal_zlib.error)
 _MOST_LINKS = 8
 
 
@@ -70,9 +70,10 @@ class ArchiveLocation(Location):
 
     @property
     def has_ranges(self) -> bool:
-        member = self._member
-        packed = member and (member.archive.compression or getattr(member.place, "compress_type", 0))
-        return self._outer.has_ranges and not packed
+        if self._member and self._member.archive.compression:
+            return False
+        entry = self._member.place if self._member else None
+        return self._outer.has_ranges and not (isinstance(entry, zipfile.ZipInfo) and entry.compress_type)
 
     def info(self) -> Info:
         folders, path = self._folders(), self._path()
@@ -150,10 +151,11 @@ class ArchiveLocation(Location):
         except Changed:
             raise ConnectionError("the archive changed while it was opened") from None
         folders: dict[str, dict[str, _Member | None]] = {"": {}}
-        for path, member in members.items():
+        for whole, member in members.items():
+            path = whole
             while path:
-                path, _, name = path.rpartition("/")
-                folders.setdefault(path, {})[name], member = member, None
+                folder, _, name = path.rpartition("/")
+                folders.setdefault(folder, {})[name], path = member if path == whole else None, folder
         return folders
 
     def _packed(self, archive: _Archive) -> _Archive:

@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import Any, NamedTuple, Self, TypeVar
 
 import fsspec
+from fsspec.registry import known_implementations
 
 from ..retries import Changed
 
@@ -150,8 +151,7 @@ class Location:
 
     def _own_options(self) -> dict[str, Any]:
         """Options may stand under the name of their protocol, as they must in a chained URL."""
-        nested = {key for key in self.options if key in fsspec.registry or key in fsspec.available_protocols()}
-        plain = {key: value for key, value in self.options.items() if not (key in nested and isinstance(value, dict))}
+        plain = {k: v for k, v in self.options.items() if not (k in known_implementations and isinstance(v, dict))}
         return plain | self.options.get(self.url.partition("://")[0], {})
 
     def _entries(self, named: Iterable[tuple[str, Info]]) -> list[Entry]:
