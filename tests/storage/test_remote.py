@@ -370,6 +370,17 @@ def test_an_index_saved_in_a_bucket_serves_another_machine(data, bucket, s3_opti
     assert read(rio.TFRecordDataset(bucket(), storage_options=s3_options).batch(8), 1) == list(range(150))
 
 
+def test_a_url_may_name_an_old_version(data, bucket, s3_options):
+    client = fsspec.filesystem("s3", **s3_options)
+    client.make_bucket_versioned(bucket().split("/")[2])
+    write_files(data, 1, 5)
+    url = f"{bucket()}/x-00000-of-00001"
+    version = client.info(url, refresh=True)["VersionId"]
+    write_files(data, 1, 7, salt=1)
+    bucket()
+    assert read(dataset(f"{url}?versionId={version}", storage_options=s3_options).batch(8)) == list(range(5))
+
+
 def test_text_files_read_from_a_url(data, server):
     (data / "a.txt").write_text("one\ntwo\n")
     assert [record["text"] for record in rio.TextLineDataset(f"{server.url}/a.txt")] == ["one", "two"]

@@ -6,10 +6,9 @@ import re
 from collections.abc import Generator
 from typing import Any
 
-import fsspec
 from fsspec.asyn import sync
 
-from .base import BLOCK, FOLDER, Info, expect, kept, stamp_of
+from .base import BLOCK, FOLDER, Info, expect, stamp_of
 from .buckets import BucketLocation, Page
 from .replies import noticing_change
 
@@ -52,10 +51,6 @@ class AzureLocation(BucketLocation):
             return found, pages.continuation_token
 
         return sync(client.loop, page)
-
-    def _client(self) -> tuple[Any, str]:
-        client, path = fsspec.core.url_to_fs(self.url, **self._own_options())
-        return kept(client), path
 
 
 def _options(client: Any) -> dict[str, Any]:

@@ -146,7 +146,7 @@ class Location:
         client.put_file(local, path)
 
     def _client(self) -> tuple[Any, str]:
-        client, path = fsspec.core.url_to_fs(self.url, **self.options)
+        client, path = fsspec.core.url_to_fs(self.url, **(self.options if "::" in self.url else self._own_options()))
         return kept(client), path
 
     def _own_options(self) -> dict[str, Any]:

@@ -50,7 +50,8 @@ class GcsLocation(BucketLocation):
     def _client(self) -> tuple[Any, str]:
         from gcsfs.core import GCSFileSystem  # The class that fsspec picks starts gRPC, which does not survive a fork.
 
-        return kept(GCSFileSystem(**self._own_options())), self.url.partition("://")[2]
+        options = GCSFileSystem._get_kwargs_from_urls(self.url) | self._own_options()
+        return kept(GCSFileSystem(**options)), self.url.partition("://")[2]
 
     def _json(self, object: str, **query: Any) -> Any:
         client, path = self._client()

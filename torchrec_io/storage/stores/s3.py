@@ -38,13 +38,10 @@ class S3Location(BucketLocation):
         found += [(item["Prefix"], FOLDER) for item in page.get("CommonPrefixes", ())]
         return found, page["NextContinuationToken"] if page.get("IsTruncated") else None
 
-    def _client(self) -> tuple[Any, str]:
-        return kept(fsspec.filesystem("s3", **self._own_options())), self.url.partition("://")[2]
-
     def _reader(self) -> Any:
         options = fsspec.config.conf.get("s3", {}) | self._own_options()
         options["config_kwargs"] = _CONFIG | (options.get("config_kwargs") or {})
-        return kept(fsspec.filesystem("s3", **options))
+        return kept(fsspec.core.url_to_fs(self.url, **options)[0])
 
     def _call(self, client: Any, method: str, **arguments: Any) -> Any:
         bucket, key, version = client.split_path(self.url)
