@@ -4,6 +4,7 @@ import base64
 import io
 import math
 import pickle
+import wave
 from html.parser import HTMLParser
 
 import numpy as np
@@ -23,13 +24,16 @@ from torchrec_io.storage import index
 class Page(HTMLParser):
     def __init__(self, dataset):
         super().__init__()
-        self.tags, self.images, self.text = set(), [], ""
+        self.tags, self.images, self.sounds, self.text = set(), [], [], ""
         self.feed(dataset._repr_html_())
 
     def handle_starttag(self, tag, attrs):
         self.tags.add(tag)
         if tag == "img":
             self.images.append(Image.open(io.BytesIO(base64.b64decode(dict(attrs)["src"].partition(",")[2]))))
+        if tag == "audio":
+            kind, _, data = dict(attrs)["src"].partition(";base64,")
+            self.sounds.append((kind, base64.b64decode(data)))
 
     def handle_data(self, data):
         self.text += data
@@ -121,6 +125,60 @@ def test_images_get_thumbnails(tmp_path):
     assert [image.size for image in page.images] == [(96, 48), (10, 20)]
     assert page.images[0].getpixel((5, 5))[0] > 240
     assert "PNG image, 400×200" in page.text
+
+
+def png_of(pixels):
+    Image.fromarray(pixels).save(out := io.BytesIO(), "PNG")
+    return out.getvalue()
+
+
+@pytest.fixture
+def page_of(tmp_path):
+    ds = written(tmp_path / "one", [{"id": 0}])
+    return lambda record: Page(ds.map(lambda _: record))
+
+
+STRIPES = np.tile(np.array([0, 1, 255], np.uint8).repeat(16), (16, 1))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        STRIPES,
+        STRIPES[..., None].repeat(3, 2),
+        torch.tensor(STRIPES).long()[None],
+        png_of(STRIPES),
+        png_of(STRIPES.astype(np.uint16) * 200),
+    ],
+    ids=["array", "three channels", "tensor", "png", "16 bits"],
+)
+def test_the_classes_of_a_mask_are_told_apart(page_of, mask):
+    (image,) = page_of({"mask": mask}).images
+    assert np.allclose(np.asarray(image)[8, 8::16, 0], [0, 127, 255], atol=3)
+
+
+@pytest.mark.parametrize(("dtype", "colour"), [("u1", [255, 128, 0]), ("f4", [1, 0.5, 0]), ("f2", [2, 0, -2])])
+def test_channels_may_come_first(page_of, dtype, colour):
+    tensor = torch.from_numpy(np.array(colour, dtype))[:, None, None].expand(3, 16, 24)
+    images = page_of({"image": tensor, "clip": tensor.expand(5, 3, 16, 24), "ids": torch.ones(3, 99)}).images
+    assert [image.size for image in images] == [(24, 16)] * 3
+    assert all(np.allclose(image.getpixel((5, 5)), [255, 128, 0], atol=3) for image in images)
+
+
+def wav_of(seconds):
+    with wave.open(out := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes(bytes(32000 * seconds))
+    return out.getvalue()
+
+
+def test_sounds_get_players_of_a_bounded_size(page_of):
+    flac = b"fLaC\x80<script>"
+    page = page_of({"a": wav_of(1), "b": flac, "words": b"fLaC is a format"})
+    assert page.sounds == [("data:audio/wav", wav_of(1)), ("data:audio/flac", flac)]
+    assert "WAV audio, 32 kB" in page.text and "script" not in page.tags and "plays the first" not in page.text
+    page = page_of(dict.fromkeys("abcdef", long := wav_of(60)))
+    assert page.sounds == [("data:audio/wav", long[:320_000])] * 2 and "plays the first 320 kB" in page.text
 
 
 def test_other_payloads_are_shown_by_field(tmp_path):

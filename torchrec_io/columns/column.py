@@ -124,13 +124,13 @@ def objects(items: Collection[Any]) -> np.ndarray:
 
 def concatenate(parts: Sequence[Column]) -> Column:
     """The rows of columns of one feature, end to end."""
-    if any(part.loose for part in parts):
-        return Column(objects([row for part in parts for row in part.rows()]), loose=True)
-    levels = zip(*(part.offsets for part in parts))
-    offsets = tuple(offsets_of(np.concatenate([np.diff(bounds) for bounds in level])) for level in levels)
     present = None
     if any(part.present is not None for part in parts):
         present = np.concatenate([np.ones(len(p), bool) if p.present is None else p.present for p in parts])
+    if any(part.loose for part in parts):
+        return Column(objects([row for part in parts for row in part.rows()]), (), present, loose=True)
+    levels = zip(*(part.offsets for part in parts))
+    offsets = tuple(offsets_of(np.concatenate([np.diff(bounds) for bounds in level])) for level in levels)
     return Column(np.concatenate([part.values for part in parts]), offsets, present)
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+from array import ArrayType
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +14,8 @@ from ..errors import RowError
 from ..features import Feature, cast
 from .column import Column, objects, offsets_of, outer_row
 from .values import as_array, is_tensor
+
+_PLAIN = {list, np.ndarray, bool, int, float, str, bytes, *np.sctypeDict.values()}
 
 
 def typed(values: Any, feature: Feature, name: str) -> Column:
@@ -33,12 +38,16 @@ def _from_rows(rows: list[Any], feature: Feature) -> Column:
         filler: Any = (
             [] if is_open else feature.filler.reshape(feature.shape if feature.is_fixed else (-1, *feature.shape[1:]))
         )
+        if feature.is_irregular and not isinstance(feature.shape, str):
+            filler = np.empty([n or 0 for n in feature.shape], feature.numpy_dtype)
         rows = [filler if row is None else row for row in rows]
     levels: list[np.ndarray] = []
     for _ in range(feature.depth - 1 if feature.is_ragged else 0):
         levels.append(offsets_of([len(row) for row in rows]))
         rows = [step for row in rows for step in row]
     shape = None if isinstance(feature.shape, str) else feature.shape[len(levels) :]
+    if shape is not None and not feature.is_irregular and (whole := _at_once(rows, feature, shape)) is not None:
+        return Column(whole.values, (*levels, *whole.offsets), present if feature.optional else None)
     try:
         arrays = [_array(row, feature, shape, number) for number, row in enumerate(rows)]
     except RowError as error:
@@ -51,6 +60,37 @@ def _from_rows(rows: list[Any], feature: Feature) -> Column:
         levels.append(offsets_of([len(array) for array in arrays]))
         values = np.concatenate([np.empty((0, *shape[1:]), feature.numpy_dtype), *arrays])
     return Column(values, tuple(levels), present if feature.optional else None)
+
+
+def _at_once(rows: list[Any], feature: Feature, shape: tuple[int | None, ...]) -> Column | None:
+    """The rows in one conversion, or None if each has to be looked at, as it has for an error that names it."""
+    kinds, dtype = set(map(type, rows)), object if feature.is_text else None
+    try:
+        if feature.is_fixed and kinds <= _PLAIN:
+            values = np.array(rows, dtype)
+        elif kinds == {list}:
+            values = _chained(rows, feature)
+        elif kinds == {np.ndarray}:
+            values = np.concatenate(rows)
+        else:
+            return None
+        if values.dtype.kind in "fc" and feature.numpy_dtype.kind not in "fc":
+            return None  # One row's floats may have rounded another's integers.
+        values = _array(values, feature, (None, *(shape if feature.is_fixed else shape[1:])), 0)
+    except (ValueError, TypeError, RowError):
+        return None
+    return Column(values, () if feature.is_fixed else (offsets_of(list(map(len, rows))),))
+
+
+def _chained(rows: list[list[Any]], feature: Feature) -> np.ndarray:
+    """Lists end to end. The standard library takes integers, such as a tokenizer's, twice as fast as NumPy does."""
+    if feature.numpy_dtype.kind in "iu":
+        with contextlib.suppress(TypeError, OverflowError):
+            integers = ArrayType("q")
+            for row in rows:
+                integers.fromlist(row)
+            return np.frombuffer(integers, np.int64)
+    return np.array(list(itertools.chain.from_iterable(rows)), object if feature.is_text else None)
 
 
 def _array(value: Any, feature: Feature, shape: tuple[int | None, ...] | None, row: int) -> np.ndarray:

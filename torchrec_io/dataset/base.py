@@ -38,6 +38,8 @@ from ..sources.windows import Windows
 from .indexed import IndexedDataset
 
 if TYPE_CHECKING:
+    import pandas
+    import pyarrow
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -135,6 +137,34 @@ class Dataset(IterableDataset[Any]):
         from ..explore.statistics import describe
 
         return describe(self.source, sample, batch_size, max_tokens)
+
+    def to_arrow(self) -> pyarrow.Table:
+        """All the records in the files' order, whatever the rank, as an Arrow table with nulls for missing values.
+
+        Arrays become lists, with a level for each axis. It needs the `tables` extra.
+
+        >>> ds.slice(0, 2).to_arrow().to_pydict()
+        {'ids': [[1], [1, 2]], 'label': [0, 1]}
+        """
+        self._refuse_after("to_arrow", _ORDERING, "ds.to_arrow() before it; a table has every record once, in order")
+        from ..explore.arrow import to_arrow
+
+        return to_arrow(self.source)
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """All the records in the files' order, whatever the rank, as a `DataFrame` with nulls for missing values.
+
+        Integers stay integers among nulls, and an array is one cell. It needs the `tables` extra.
+
+        >>> ds.slice(0, 2).to_pandas()
+              ids  label
+        0     [1]      0
+        1  [1, 2]      1
+        """
+        self._refuse_after("to_pandas", _ORDERING, "ds.to_pandas() before it; a table has every record once, in order")
+        from ..explore.frames import to_pandas
+
+        return to_pandas(self.source)
 
     def save_index(self) -> list[str]:
         """Write the index beside the data, so that other machines start without a scan. Returns the paths written."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._support.arguments import whole_number
-from ..columns.column import WHOLE, Column, Columns, objects, to_records
+from ..columns.column import Column, objects
 from ..features import Feature, feature_like
 from ..plan.buckets import TokenBudget
 from ..plan.order import Layout
@@ -18,6 +18,7 @@ from ..plan.plan import Plan, Position, Settings, Turns
 from ..plan.steps import Share
 from ..sources.base import Source
 from .description import Description, Padding, Statistics
+from .gathering import by_name
 from .overview import start_of
 from .values import as_numbers
 
@@ -45,22 +46,11 @@ def describe(source: Source, sample: int | None, batch_size: int = 32, max_token
     count, tallies = 0, defaultdict[str, _Tally](_Tally)
     for ids in source.blocks("Describing", None if chosen is None else len(chosen)):
         columns = source.read(ids if chosen is None else chosen[ids])
-        for name, column in _by_name(columns).items():
+        for name, column in by_name(columns).items():
             tallies[name].add(column, None if column.loose else source.features[name])
         count += len(ids)
     features = {name: tally.result(count, batch_size, max_tokens) for name, tally in tallies.items()}
     return Description(features, count, len(source) if source is whole else None)
-
-
-def _by_name(columns: Columns) -> Columns:
-    """What a map returned, if that is not dicts with the same keys, as a column for each key."""
-    if WHOLE not in columns:
-        return columns
-    found = defaultdict(list)
-    for record in to_records(columns):
-        for name, value in (record if isinstance(record, Mapping) else {"(record)": record}).items():
-            found[name].append(value)
-    return {name: Column(objects(values), loose=True) for name, values in found.items()}
 
 
 def _has_length(value: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from ..columns.values import as_array, is_tensor
 from ..features import Feature
 from .pictures import image_format, image_size
+from .sounds import sound_format
 from .tables import byte_size, clipped, counted
 
 _MOST_MESSAGE_BYTES = 4 << 20
@@ -85,6 +86,8 @@ def _bytes(value: bytes, width: int, depth: int = 0) -> str:
     size = byte_size(len(value))
     if kind := image_format(value):
         return ", ".join(filter(None, [f"{kind} image", image_size(value), size]))
+    if kind := sound_format(value):
+        return f"{kind} audio, {size}"
     text = value[:1024].decode(errors="replace")[:250]
     is_text = "\ufffd" not in text and all(c.isprintable() or c.isspace() for c in text)
     # A message often starts with the byte of a line feed, and may be printable throughout.

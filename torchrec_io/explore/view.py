@@ -10,12 +10,14 @@ from ..plan.plan import Settings
 from ..sources.base import Source
 from .overview import Overview, overview
 from .pictures import thumbnails
+from .sounds import player
 from .tables import byte_size, clipped, counted, faint, html_page, lines, text_page, unbroken
 from .values import short, type_of
 
 RECORDS = 3
 _MOST_FEATURES = 100
 _MOST_ROWS_OF_THUMBNAILS = 8
+_MOST_ROWS_OF_PLAYERS = 2
 _WIDTH = 116
 _MISSING = object()
 
@@ -25,13 +27,14 @@ def as_text(source: Source, name: str, settings: Settings) -> str:
 
 
 def as_html(source: Source, name: str, settings: Settings) -> str:
-    found, rows, pictured = overview(source, RECORDS), list[list[str]](), 0
+    found, rows, pictured, played = overview(source, RECORDS), list[list[str]](), 0, 0
     for feature, kind, values in _table(found, _MOST_FEATURES):
         images = [thumbnails(value) if pictured < _MOST_ROWS_OF_THUMBNAILS else "" for value in values]
-        pictured += any(images)
+        sounds = [player(value) if played < _MOST_ROWS_OF_PLAYERS else "" for value in values]
+        pictured, played = pictured + any(images), played + any(sounds)
         width = 240 if len(found.features) == 1 else 60
         cells = [faint("missing") if value is _MISSING else short(value, width) for value in values]
-        rows.append([unbroken(feature), unbroken(kind), *map(lines, images, cells)])
+        rows.append([unbroken(feature), unbroken(kind), *map(lines, images, sounds, cells)])
     header = ["feature", "type", *(f"record {number}" for number in range(len(found.records)))]
     return html_page(name, _summary(found), _notes(found, _steps(source, settings), _MOST_FEATURES), header, rows)
 

@@ -132,7 +132,8 @@ class Concatenated(Derived):
 
     def _fitted(self, part: Source, name: str, column: Column) -> Column:
         if name in self._loose:
-            return Column(objects(column.rows()), loose=True)
+            column = Column(objects(column.rows()), (), column.present, loose=True)
+            return _widened(column, self.features[name], self.features[name], name)
         return _widened(column, part.features[name], self.features[name], name)
 
     def _joined(self, parts: Iterable[tuple[Source, np.ndarray, Columns]], is_ordered: bool = False) -> Columns:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._support.generators import kept_generators, seed_generators
 from .._support.lazy import lazy
-from ..columns.column import WHOLE, Column, Columns, objects, to_records, with_presence
+from ..columns.column import WHOLE, Column, Columns, from_records, objects, to_records, with_presence
 from ..columns.cuts import joined
 from ..columns.typed import typed
 from ..errors import RowError, SchemaError
@@ -23,6 +23,9 @@ from .reading import Ask, Records, Staged
 
 _RESIZING = "only cache() and the converters let a map drop records or change their number"
 _SAMPLED = 16
+
+Results = list[Any] | dict[Any, list[Any]]
+"""What a map returned: a result for each row, or from a batched map a list for each key, of at least one row."""
 
 _built = collections.Counter[str]()
 
@@ -149,7 +152,7 @@ class Mapped(Merging):
             for ids in self.growing_blocks():
                 ask = Ask(ids, ids, self.inputs, resizes=True)
                 if results := self._results(ask, self.parent.stage(ask))(0, len(ids))[0]:
-                    first = results[0]
+                    first = _first(results)
                     break
         guessed = {name: feature_like(value) for name, value in first.items()} if isinstance(first, Mapping) else {}
         return {**guessed, **self._declared}
@@ -197,21 +200,23 @@ class Mapped(Merging):
     def stage_outputs(self, ask: Ask, given: Staged) -> Staged:
         results, names = self._results(ask, given), ask.names if self.inputs is None else None
         if self.inputs is None and not self._declared and self._request.rest and names is None:
-            return Staged.of_records(lambda start, stop: results(start, stop)[0])
+            if self._is_batched:
+                return Staged(lambda start, stop: _loose(results(start, stop)[0]))
+            return Staged.of_records(lambda start, stop: list(results(start, stop)[0]))
 
         def columns(start: int, stop: int) -> Columns:
-            records, rows = results(start, stop)
+            made, rows = results(start, stop)
             ids = ask.ids[start:stop]
             with self.placing_rows(ids[np.minimum(rows, len(ids) - 1)] if rows is not None else ids):
-                found = self._columns(records, names)
+                found = self._columns(made, names)
             return found if rows is None or self.inputs is None else {**found, ROWS: Column(rows)}
 
         return Staged(columns)
 
-    def _columns(self, records: list[Any], names: Sequence[str] | None) -> Columns:
+    def _columns(self, results: Results, names: Sequence[str] | None) -> Columns:
         keys = self.outputs.keys()
         is_strict = self.inputs is not None or self._declared or not self._request.rest
-        for row, record in enumerate(records):
+        for row, record in enumerate([results] if isinstance(results, dict) else results):
             if not isinstance(record, Mapping):
                 advice = f"; {_RESIZING}" if record is None else ""
                 raise RowError(row, f"the map returns {type(record).__name__} where a dict is needed{advice}")
@@ -219,13 +224,14 @@ class Mapped(Merging):
                 raise RowError(row, f"the map returns the keys {list(record)}, but {list(keys)} are expected")
         if surplus := [name for name in keys if not self._request.rest and name not in self._request.named]:
             raise RowError(0, f"the map returns {surplus}, which `features` does not name; add them, or `...: ...`")
-        values = {name: [record[name] for record in records] for name in (keys if names is None else names)}
-        declared = self._declared
-        return {
-            n: typed(v, declared[n], n) if n in declared else Column(objects(v), loose=True) for n, v in values.items()
-        }
+        found = {}
+        for name in keys if names is None else names:
+            values = results[name] if isinstance(results, dict) else [record[name] for record in results]
+            feature = self._declared.get(name)
+            found[name] = typed(values, feature, name) if feature else Column(objects(values), loose=True)
+        return found
 
-    def _results(self, ask: Ask, given: Staged) -> Callable[[int, int], tuple[list[Any], np.ndarray | None]]:
+    def _results(self, ask: Ask, given: Staged) -> Callable[[int, int], tuple[Results, np.ndarray | None]]:
         """Gives the results for some rows and, if there are not as many as those, the row that each came from."""
         inputs, seeds = self.inputs, ask.seeds.tolist()
 
@@ -254,7 +260,7 @@ class Mapped(Merging):
 
         return kept_generators()(call) if is_global else call
 
-    def _call_batched(self, ask: Ask, columns: Columns) -> tuple[list[Any], np.ndarray | None]:
+    def _call_batched(self, ask: Ask, columns: Columns) -> tuple[Results, np.ndarray | None]:
         lists = {name: column.rows() for name, column in with_presence(named(columns, "map(batched=True)")).items()}
         count, place = len(next(iter(lists.values()), ())), lambda: self.place(int(ask.ids[0]))
         if not count:
@@ -273,8 +279,19 @@ class Mapped(Merging):
         ):
             advice = "with `only`, the number of rows must stay" if self.inputs is not None else _RESIZING
             raise SchemaError(f"the map was given {count} row(s) and returns {counts}; {advice}", place())
-        records = [dict(zip(counts, row)) for row in zip(*result.values())]
-        return records, None if len(records) == count else np.zeros(len(records), np.int64)
+        made = next(iter(counts.values()), 0)
+        results: Results = {name: list(values) for name, values in result.items()} if made else []
+        return results, None if made == count else np.zeros(made, np.int64)
+
+
+def _first(results: Results) -> Any:
+    return {name: values[0] for name, values in results.items()} if isinstance(results, dict) else results[0]
+
+
+def _loose(results: Results) -> Columns:
+    if isinstance(results, list):
+        return from_records(results)
+    return {name: Column(objects(values), loose=True) for name, values in results.items()}
 
 
 def _is_a_list(values: Any) -> bool:
