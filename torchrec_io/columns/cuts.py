@@ -12,7 +12,7 @@ from .column import Column, Columns, concatenate, objects, ranges
 
 
 class Cut(NamedTuple):
-    """Of the features `names`, row i wants `counts[i]` steps from `starts[i]` on, and expects `lengths[i]` in all."""
+    """Of the feature `names[j]`, row i wants `counts[i, j]` steps from `starts[i, j]` on, of `lengths[i]` in all."""
 
     names: tuple[str, ...]
     starts: np.ndarray
@@ -23,7 +23,19 @@ class Cut(NamedTuple):
         return Cut(self.names, self.starts[rows], self.counts[rows], self.lengths[rows])
 
     def among(self, names: Collection[str]) -> Cut:
-        return self._replace(names=tuple(name for name in self.names if name in names))
+        kept = [j for j, name in enumerate(self.names) if name in names]
+        if len(kept) == len(self.names):
+            return self
+        return Cut(tuple(self.names[j] for j in kept), self.starts[:, kept], self.counts[:, kept], self.lengths)
+
+    def span(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and counts of one feature."""
+        return self.starts[:, (j := self.names.index(name))], self.counts[:, j]
+
+    def is_even(self, names: Collection[str]) -> bool:
+        """Whether it takes the same steps of all these features."""
+        own = self.among(names)
+        return len(own.names) == len(names) and all((part == part[:, :1]).all() for part in (own.starts, own.counts))
 
     def apply(self, columns: Columns, rows: np.ndarray | None = None) -> Columns:
         """The wanted parts of whole records, whose rows in `columns` are `rows` if given. Raises `RowError`.
@@ -42,7 +54,7 @@ class Cut(NamedTuple):
                 raise RowError(0, "is a scalar in some records, so it has no steps", name) from None
             if (wrong := lengths != self.lengths).any():
                 raise self.misfit(int(wrong.argmax()), int(lengths[wrong.argmax()]), name)
-            found[name] = take_steps(column, picked, *ranges(self.starts, self.counts))
+            found[name] = take_steps(column, picked, *ranges(*self.span(name)))
         return found
 
     def misfit(self, row: int, steps: int, name: str) -> RowError:

@@ -34,7 +34,7 @@ from ..sources.maps import Map, Mapped
 from ..sources.naming import Enumerated, Renamed
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
 from ..sources.transformed import Transform, Transformed
-from ..sources.windows import Windows
+from ..sources.windows import Windowing, Windows
 from .indexed import IndexedDataset
 
 if TYPE_CHECKING:
@@ -132,7 +132,8 @@ class Dataset(IterableDataset[Any]):
         """Statistics for each feature, from up to `sample` records, or from all of them if it is None.
 
         The sample is drawn at random, or is the first records while there is no index. The share of padding is worked
-        out for batches of `batch_size` and of `max_tokens`, which by default holds about as many records.
+        out for batches of `batch_size` and of `max_tokens`, which by default holds about as many records. Each
+        feature's `per_dimension` has its `mean`, `std`, `q01` and `q99` as arrays, for normalising.
         """
         from ..explore.statistics import describe
 
@@ -257,23 +258,30 @@ class Dataset(IterableDataset[Any]):
 
     def windows(
         self,
-        size: int,
+        size: int | Mapping[str, tuple[int, int]],
         stride: int = 1,
         over: str | Iterable[str] = "steps/",
         *,
         pad: Literal["start", "end", "both"] | None = None,
+        goal: str | Iterable[str] | None = None,
     ) -> Dataset:
         """Make each window of `size` steps of an episode a record.
 
         Args:
+            size: or for each prefix its first and last step round the window's own, such as `(-1, 0)`. Records then
+                have that `step` and a mask for each prefix, and other features in `over` give just their value there.
             stride: the steps from one window's start to the next.
             over: the prefix (or prefixes) of the features whose first axis is the steps. Other features are repeated.
             pad: `"start"`, `"end"` or `"both"` adds the windows that reach past that edge of the episode. They repeat
                 the step at the edge, and `steps_mask` is false there.
+            goal: the prefix (or prefixes) of the features `x` that gain an `x_goal`: their value at a later step,
+                `goal_step`, which is drawn anew in each pass.
+
+        >>> [window["ids"].tolist() for window in ds.slice(2, 3).windows({"ids": (-1, 0)}, pad="both")]
+        [[1, 1], [1, 2], [2, 3]]
         """
         self._refuse_after("windows", _ORDERING)
-        size, stride = whole_number(size, "size", 1), whole_number(stride, "stride", 1)
-        return self._with(source=Windows(self.source, size, stride, over, pad))
+        return self._with(source=Windows(self.source, Windowing.parse(size, stride, over, pad, goal)))
 
     # Order and batches
 

@@ -103,7 +103,7 @@ class Transformed(Merging):
     def stage_cut(self, ask: Ask) -> Staged:
         assert ask.cut
         inputs = list(self.transform.inputs)
-        if not (self.transform.is_stepwise and set(inputs) == set(self.outputs)):
+        if not (self.transform.is_stepwise and set(inputs) == set(self.outputs) and ask.cut.is_even(inputs)):
             return super().stage_cut(ask)
         return self.stage_outputs(ask, self.parent.stage(ask._replace(names=inputs)))
 

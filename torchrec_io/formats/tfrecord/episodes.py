@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...columns.blobs import Blobs
-from ...columns.column import Columns
+from ...columns.codecs import tensor_proto
+from ...columns.column import Column, Columns, offsets_of
 from ...columns.cuts import Cut, joined
 from ...errors import RowError
 from ...features import Feature
@@ -21,7 +22,7 @@ from . import framing
 from .decode import Decoder
 from .excerpts import Excerpter, Excerpts
 
-_TABLE_VERSION = 1
+_TABLE_VERSION = 2
 
 
 class Episodes:
@@ -30,7 +31,10 @@ class Episodes:
     def __init__(self, features: Mapping[str, Feature], step_sizes: Mapping[str, int], files: int) -> None:
         self._features = features
         self._step_sizes = {name: step_sizes.get(name, 0) for name in self._stored(list(features))}
-        self._excerpter, self._tables = Excerpter(self._step_sizes), Tables(files)
+        self._arrays = {
+            name: features[name] for name in step_sizes if not step_sizes[name] and _is_array(features[name])
+        }
+        self._excerpter, self._tables = Excerpter(self._step_sizes, self._arrays), Tables(files)
         self._decoders: dict[tuple[tuple[str, ...], ...], Decoder] = {}
 
     def _stored(self, names: Sequence[str]) -> list[str]:
@@ -64,13 +68,22 @@ class Episodes:
         return self._decode(self._excerpter.from_payloads(payloads, self._stored(names), cut), names, cut)
 
     def _decode(self, excerpts: Excerpts, names: Sequence[str], cut: Cut) -> Columns:
+        columns = {}
+        for name, data in excerpts.arrays.items():
+            values = tensor_proto.from_raw(data, (feature := self._features[name]).dtype)
+            columns[name] = Column(values.reshape(-1, *feature.shape[1:]), (offsets_of(cut.span(name)[1]),))
+        if rest := [name for name in names if name not in columns]:
+            columns.update(self._parse(excerpts, rest, cut))
+        return {name: columns[name] for name in names}
+
+    def _parse(self, excerpts: Excerpts, names: Sequence[str], cut: Cut) -> Columns:
         key = tuple(names), excerpts.done
         if key not in self._decoders:
             shorter = {n: replace(f, shape=(None, *f.shape[1:])) for n, f in self._features.items() if n in key[1]}
             self._decoders[key] = Decoder({**self._features, **shorter}, names)
         columns = self._decoders[key](excerpts.payloads)
         for name in excerpts.done:
-            if self._features[name].encoding and (wrong := columns[name].lengths() != cut.counts).any():
+            if self._features[name].encoding and (wrong := columns[name].lengths() != cut.span(name)[1]).any():
                 raise RowError(wrong.argmax(), f"has a step that does not fit shape {self._features[name].shape}", name)
         return cut.among(set(names).difference(excerpts.done)).apply(columns)
 
@@ -84,5 +97,12 @@ class Episodes:
         def build() -> tuple[None, Any]:
             return None, {"table": self._excerpter.table(map(measure, source.spans(int(index.counts[file]))))}
 
-        path = cache.entry("steps", _TABLE_VERSION, source.index_key, index.files[file], self._step_sizes)
+        path = cache.entry("steps", _TABLE_VERSION, source.index_key, index.files[file], self._step_sizes, self._arrays)
         return cache.arrays(path, build).arrays["table"]
+
+
+def _is_array(feature: Feature) -> bool:
+    """Whether its steps are equally many bytes, which can be taken as they lie."""
+    if feature.encoding not in ("raw", "tensor") or feature.is_text or feature.is_irregular or feature.is_ragged:
+        return False
+    return all(feature.shape[1:]) and not feature.optional and feature.default is None

@@ -186,10 +186,11 @@ class TFRecordSource(FileSource):
     def load_cut(self, ask: Ask) -> Columns:
         ids, names, cut = ask.ids, ask.names, ask.cut
         assert cut and names is not None
-        if cut.names not in self._episodes:
+        key = next((known for known in list(self._episodes) if set(cut.names) <= set(known)), cut.names)
+        if key not in self._episodes:
             sizes = {name: self.step_size(name) for name in cut.names}
-            self._episodes.setdefault(cut.names, Episodes(self.features, sizes, len(self.files)))
-        return self._episodes[cut.names].read(self, ids, names, cut)
+            self._episodes.setdefault(key, Episodes(self.features, sizes, len(self.files)))
+        return self._episodes[key].read(self, ids, names, cut)
 
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         """Steps that are encoded one by one are counted without being decoded."""
