@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..features import Feature
+from .dimensions import PerDimension
 from .tables import Markup, clipped, counted, html_page, lines, text_page, unbroken
 from .values import number, short, type_of
 
@@ -35,6 +36,7 @@ class Statistics:
         min, max, mean: over the finite values; `not_finite` counts the others.
         distinct: the number of different values, or None if they were too many or too long to count.
         commonest: values with their counts.
+        per_dimension: `mean`, `std`, `q01` and `q99` along the last axis, or overall if no last axis is fixed.
     """
 
     feature: Feature
@@ -48,6 +50,7 @@ class Statistics:
     distinct: int | None = None
     commonest: list[tuple[Any, int]] = field(default_factory=list)
     padding: Padding | None = None
+    per_dimension: PerDimension | None = field(default=None, compare=False)
 
 
 class Description(Mapping[str, Statistics]):

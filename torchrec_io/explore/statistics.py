@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +19,7 @@ from ..plan.plan import Plan, Position, Settings, Turns
 from ..plan.steps import Share
 from ..sources.base import Source
 from .description import Description, Padding, Statistics
+from .dimensions import Dimensions
 from .gathering import by_name
 from .overview import start_of
 from .values import as_numbers
@@ -96,6 +98,7 @@ class _Tally:
         self._numbers: _Counts | None = _Counts()
         self._texts: Counter[Any] | None = Counter()
         self._skipped_texts = False
+        self._dimensions = Dimensions()
 
     def add(self, column: Column, feature: Feature | None) -> None:
         if column.present is not None:
@@ -109,14 +112,23 @@ class _Tally:
             sized = (row for row in rows if _has_length(row))
             lengths = np.array([row.shape[axis] if axis else len(row) for row in sized], np.int64)
             parts = [part for row in rows for part in _leaves(row) if len(part)]
+            self._add_vectors(rows, feature)
         else:
             self._feature, count, parts = feature, len(column), [column.values.ravel()]
             lengths = column.lengths() if feature.shape or feature.is_text else np.empty(0, np.int64)
+            self._dimensions.add(column.values, column.values.shape[1:][-1:])
         self._present += count - (int((lengths == 0).sum()) if self._feature.shape else 0)
         self._lengths.add(lengths)
         for add, kinds in ((self._add_texts, "O"), (self._add_numbers, "biuf")):
             if chosen := [part for part in parts if part.dtype.kind in kinds and len(part)]:
                 add(np.concatenate(chosen) if chosen[1:] else chosen[0])
+
+    def _add_vectors(self, rows: list[Any], feature: Feature | None) -> None:
+        """Without a schema, the last axis counts as fixed for as long as the rows agree on it."""
+        is_open = feature is not None and not isinstance(feature.shape, str) and feature.shape[-1] is None
+        arrays = [array for array in map(as_numbers, rows) if array is not None and array.size]
+        for shape, alike in itertools.groupby(arrays, lambda array: () if is_open else array.shape[-1:]):
+            self._dimensions.add(np.concatenate(list(alike), axis=None), shape)
 
     def _add_texts(self, values: np.ndarray) -> None:
         if self._texts is not None:
@@ -144,6 +156,7 @@ class _Tally:
 
     def result(self, records: int, batch_size: int, max_tokens: int | None) -> Statistics:
         found, lengths = Statistics(self._feature, self._present / records, not_finite=self._not_finite), self._lengths
+        found.per_dimension = self._dimensions.result()
         if self._range:
             found.min, found.max, found.mean = self._range[0].item(), self._range[1].item(), self._sum / self._finite
         if self._numbers is not None and len(self._numbers.values):
