@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from .._support.arguments import whole_number
 from ..plan.mixing import Mix
 from ..plan.plan import Settings
+from ..sources.base import Source
 from ..sources.combined import Concatenated, Zipped
+from ..sources.filled import concatenated_with_fill
 from .base import Dataset
 
 
@@ -31,18 +33,26 @@ def concat(*datasets: Dataset) -> Dataset:
 
 
 def mix(
-    datasets: Iterable[Dataset], weights: Sequence[float], seed: int | None = None, num_records: int | None = None
+    datasets: Iterable[Dataset],
+    weights: Sequence[float],
+    seed: int | None = None,
+    num_records: int | None = None,
+    *,
+    fill: bool = False,
 ) -> Dataset:
     """A shuffled pass of `num_records` (by default, as many as there are) drawn from the datasets by weight.
 
     Each dataset's share of a pass is exact. One with too few records repeats them evenly, and one with too many gives
     others in each epoch. `seed` is as for `shuffle`.
 
+    With `fill`, schemas may differ. A feature `x` that some lack gains `x_present`. A last axis of unlike sizes is
+    padded with zeros to the widest, and `x_width` has each record's own.
+
     >>> sum(int(record["label"] == 0) for record in rio.mix([ds.slice(0, 1), ds.slice(1)], [3, 1], num_records=8))
     6
     """
     parts = tuple(datasets)
-    joined = _combined(parts, "mix", Concatenated, allowed={"shuffle"})
+    joined = _combined(parts, "mix", concatenated_with_fill if fill else Concatenated, allowed={"shuffle"})
     if len(weights) != len(parts) or not all(0 <= weight < math.inf for weight in weights) or not sum(weights):
         raise ValueError(f"mix needs a weight of 0 or more for each of {len(parts)} datasets, not all 0: {weights}")
     count = None if num_records is None else whole_number(num_records, "num_records")
@@ -51,7 +61,9 @@ def mix(
     return joined._with(settings=settings, parts=joined.source.parents).shuffle(seed=seed)
 
 
-def _combined(datasets: Sequence[Dataset], method: str, kind: type, allowed: Iterable[str] = ()) -> Dataset:
+def _combined(
+    datasets: Sequence[Dataset], method: str, kind: Callable[..., Source], allowed: Iterable[str] = ()
+) -> Dataset:
     if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
         raise TypeError(f"{method} takes torchrec_io datasets, not {[type(dataset).__name__ for dataset in datasets]}")
     for dataset in datasets:
