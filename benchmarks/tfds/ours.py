@@ -10,8 +10,10 @@ from ..job import Job
 from .workloads import PHOTO_BATCH, RESIZED, ROBOTS, tally_photos, tally_windows
 
 
-def windows(name: str, folder: str, shuffled: bool = True, workers: int = 0) -> Job:
-    ds = TFDSDataset(folder, decode_images=True).windows(ROBOTS[name].window)
+def windows(name: str, folder: str, shuffled: bool = True, workers: int = 0, cache: str | None = None) -> Job:
+    """With `cache`, a folder, the first pass writes the decoded episodes there and all passes read them."""
+    episodes = TFDSDataset(folder, decode_images=True)
+    ds = (episodes.cache(cache) if cache else episodes).windows(ROBOTS[name].window)
     loader = DataLoader((ds.shuffle() if shuffled else ds).batch(ROBOTS[name].batch), None, num_workers=workers)
     return Job(lambda: loader, tally_windows(name))
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import subprocess
+import tempfile
 from pathlib import Path
 
 from .. import environments
-from ..harness import compare, generated, measure
+from ..harness import DATA, compare, generated, measure
 from .workloads import ROBOTS
 
 OURS, THEIRS = "benchmarks.tfds.ours", "benchmarks.tfds.with_tfds"
@@ -25,6 +26,9 @@ def windows(name: str) -> None:
     """Shuffled windows. Ours are shuffled perfectly, and tf.data's within a buffer of about 50 episodes."""
     where = {"name": name, "folder": folder_of(name)}
     found = {"windows": measure(None, f"{OURS}:windows", **where)}
+    if ROBOTS[name].side:
+        with tempfile.TemporaryDirectory(dir=DATA) as scratch:
+            found["windows, from a cache"] = measure(None, f"{OURS}:windows", cache=Path(scratch, "cache"), **where)
     setups = {"TFDS": False, "TFDS, pixels in buffer": True} if ROBOTS[name].side else {"TFDS": False}
     peers = {k: measure("tensorflow", f"{THEIRS}:windows", decode_first=way, **where) for k, way in setups.items()}
     compare(f"{name}, shuffled windows of {ROBOTS[name].window}", found, peers)

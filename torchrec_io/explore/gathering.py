@@ -29,7 +29,10 @@ def gathered(source: Source) -> Columns:
     flags = _flags(source)
     blocks = [(len(ids), _unflagged(by_name(source.read(ids)), flags)) for ids in source.blocks("Reading")]
     names = dict.fromkeys(name for _, columns in blocks for name in columns)
-    return {name: _joined([columns.pop(name, None) or _nothing(count) for count, columns in blocks]) for name in names}
+    return {
+        name: _joined([columns.pop(name) if name in columns else _nothing(count) for count, columns in blocks])
+        for name in names
+    }
 
 
 def cells(column: Column) -> list[Any]:

@@ -120,9 +120,9 @@ class Excerpter:
         chosen, tables = np.array([self._names.index(name) for name in names], np.int64), tables.reshape(-1)
         places = np.array([cut.names.index(name) if name in cut.names else -1 for name in names], np.int64)
         modes, plan = np.where(places < 0, 0, _STEPPED | _SLICED), np.empty((4, len(from_end), len(names)), np.int64)
-        wanted = [(part.take(places, 1) if cut.names else plan[0]).reshape(-1) for part in (cut.starts, cut.counts)]
+        firsts, counts = ((part.take(places, 1) if cut.names else plan[0]).ravel() for part in (cut.starts, cut.counts))
         heads = from_end * 2 * len(self._names)
-        row, feature, steps = _plan(tables, heads, chosen, modes, *wanted, cut.lengths, *plan.reshape(4, -1))
+        row, feature, steps = _plan(tables, heads, chosen, modes, firsts, counts, cut.lengths, *plan.reshape(4, -1))
         if row >= 0:
             if steps < 0:
                 return None
@@ -138,7 +138,7 @@ class Excerpter:
                 raise RowError(row, "does not match its CRC", names[features[feature]], CorruptRecordError)
             return pieces, kinds
 
-        arrays = {names[i]: _end_to_end(read(np.array([i]))[0]) for i in np.flatnonzero(modes == _SLICED)}
+        arrays = {names[i]: _end_to_end(read(np.array([i]))[0]) for i in np.flatnonzero(modes == _SLICED).tolist()}
         others = np.flatnonzero(modes != _SLICED)
         payloads = _examples(*read(others), self._spelled[chosen[others]]) if len(others) else Blobs.of([])
         return Excerpts(payloads, tuple(name for name, mode in zip(names, modes) if mode == _STEPPED), arrays)
