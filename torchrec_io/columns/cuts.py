@@ -33,9 +33,10 @@ class Cut(NamedTuple):
         return self.starts[:, (j := self.names.index(name))], self.counts[:, j]
 
     def is_even(self, names: Collection[str]) -> bool:
-        """Whether it takes the same steps of all these features."""
+        """Whether it takes the same steps of all these features, or leaves them all whole."""
         own = self.among(names)
-        return len(own.names) == len(names) and all((part == part[:, :1]).all() for part in (own.starts, own.counts))
+        is_same = all((part == part[:, :1]).all() for part in (own.starts, own.counts))
+        return is_same and len(own.names) in (0, len(names))
 
     def apply(self, columns: Columns, rows: np.ndarray | None = None) -> Columns:
         """The wanted parts of whole records, whose rows in `columns` are `rows` if given. Raises `RowError`.

@@ -96,7 +96,7 @@ class Source(ABC):
     def cut_afterwards(self, ask: Ask) -> Columns:
         """For a source that cannot avoid reading the steps that are not wanted."""
         assert ask.cut
-        is_new = np.append(True, (ask.ids[1:] != ask.ids[:-1]) | self.has_maps)
+        is_new = np.append(True, (ask.ids[1:] != ask.ids[:-1]) | bool(self.has_maps or self.randomness))
         heads, rows = np.flatnonzero(is_new), is_new.cumsum() - 1
         parts = []
         for span in self.spans(len(heads)):

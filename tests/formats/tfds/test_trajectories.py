@@ -83,6 +83,29 @@ def test_a_window_and_its_goal_come_from_one_call_of_a_map(folder):
         assert window["steps/a"][0] == window["steps/b"][0] == window["steps/a_goal"]
 
 
+class Shift(rio.transforms.Transform):
+    inputs, is_random, is_stepwise = ("steps/t", "steps/action"), True, True
+
+    def features(self, given):
+        return given
+
+    def apply(self, columns, seeds):
+        pairs = zip(columns["steps/t"].rows(), columns["steps/action"].rows(), seeds % 1000)
+        times, actions = zip(*((t + seed, action + (t + seed)[:, None]) for t, action, seed in pairs))
+        return {"steps/t": times, "steps/action": actions}
+
+
+@pytest.mark.parametrize("last", [0, 2])
+def test_a_random_transform_draws_once_for_a_window_and_its_goal(folder, last):
+    episode = rio.TFDSDataset(folder, features=Shift.inputs).slice(0, 1).map(Shift())
+    ds = episode.windows({"steps/t": (0, 0), "steps/action": (0, last)}, pad="end", goal="steps/t").shuffle(seed=0)
+    shifts = [int(window["steps/t"][0] - window["step"]) for window in ds]
+    assert len(set(shifts)) == 5
+    for window in ds:
+        assert window["steps/t_goal"] - window["goal_step"] == window["steps/t"][0] - window["step"]
+        assert window["steps/action"][0, 0] == window["steps/t"][0]
+
+
 def test_steps_that_vary_lose_just_their_first_axis(tmp_path):
     arrays = [np.arange(6 * n).reshape(3, n, 2) for n in (1, 2)]
     with rio.TFRecordWriter(tmp_path / "d") as writer:
