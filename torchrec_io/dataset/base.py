@@ -34,10 +34,12 @@ from ..sources.maps import Map, Mapped
 from ..sources.naming import Enumerated, Renamed
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
 from ..sources.transformed import Transform, Transformed
-from ..sources.windows import Windows
+from ..sources.windows import Windowing, Windows
 from .indexed import IndexedDataset
 
 if TYPE_CHECKING:
+    import pandas
+    import pyarrow
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -130,11 +132,40 @@ class Dataset(IterableDataset[Any]):
         """Statistics for each feature, from up to `sample` records, or from all of them if it is None.
 
         The sample is drawn at random, or is the first records while there is no index. The share of padding is worked
-        out for batches of `batch_size` and of `max_tokens`, which by default holds about as many records.
+        out for batches of `batch_size` and of `max_tokens`, which by default holds about as many records. Each
+        feature's `per_dimension` has its `mean`, `std`, `q01` and `q99` as arrays, for normalising.
         """
         from ..explore.statistics import describe
 
         return describe(self.source, sample, batch_size, max_tokens)
+
+    def to_arrow(self) -> pyarrow.Table:
+        """All the records in the files' order, whatever the rank, as an Arrow table with nulls for missing values.
+
+        Arrays become lists, with a level for each axis. It needs the `tables` extra.
+
+        >>> ds.slice(0, 2).to_arrow().to_pydict()
+        {'ids': [[1], [1, 2]], 'label': [0, 1]}
+        """
+        self._refuse_after("to_arrow", _ORDERING, "ds.to_arrow() before it; a table has every record once, in order")
+        from ..explore.arrow import to_arrow
+
+        return to_arrow(self.source)
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """All the records in the files' order, whatever the rank, as a `DataFrame` with nulls for missing values.
+
+        Integers stay integers among nulls, and an array is one cell. It needs the `tables` extra.
+
+        >>> ds.slice(0, 2).to_pandas()
+              ids  label
+        0     [1]      0
+        1  [1, 2]      1
+        """
+        self._refuse_after("to_pandas", _ORDERING, "ds.to_pandas() before it; a table has every record once, in order")
+        from ..explore.frames import to_pandas
+
+        return to_pandas(self.source)
 
     def save_index(self) -> list[str]:
         """Write the index beside the data, so that other machines start without a scan. Returns the paths written."""
@@ -227,23 +258,30 @@ class Dataset(IterableDataset[Any]):
 
     def windows(
         self,
-        size: int,
+        size: int | Mapping[str, tuple[int, int]],
         stride: int = 1,
         over: str | Iterable[str] = "steps/",
         *,
         pad: Literal["start", "end", "both"] | None = None,
+        goal: str | Iterable[str] | None = None,
     ) -> Dataset:
         """Make each window of `size` steps of an episode a record.
 
         Args:
+            size: or for each prefix its first and last step round the window's own, such as `(-1, 0)`. Records then
+                have that `step` and a mask for each prefix, and other features in `over` give just their value there.
             stride: the steps from one window's start to the next.
             over: the prefix (or prefixes) of the features whose first axis is the steps. Other features are repeated.
             pad: `"start"`, `"end"` or `"both"` adds the windows that reach past that edge of the episode. They repeat
                 the step at the edge, and `steps_mask` is false there.
+            goal: the prefix (or prefixes) of the features `x` that gain an `x_goal`: their value at a later step,
+                `goal_step`, which is drawn anew in each pass.
+
+        >>> [window["ids"].tolist() for window in ds.slice(2, 3).windows({"ids": (-1, 0)}, pad="both")]
+        [[1, 1], [1, 2], [2, 3]]
         """
         self._refuse_after("windows", _ORDERING)
-        size, stride = whole_number(size, "size", 1), whole_number(stride, "stride", 1)
-        return self._with(source=Windows(self.source, size, stride, over, pad))
+        return self._with(source=Windows(self.source, Windowing.parse(size, stride, over, pad, goal)))
 
     # Order and batches
 
