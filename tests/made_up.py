@@ -35,12 +35,24 @@ def named(features):
     return node("FeaturesDict", featuresDict={"features": features})
 
 
+def write_array_records(path, payloads, options="group_size:1"):
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    writer = ArrayRecordWriter(str(path), options)
+    for payload in payloads:
+        writer.write(payload)
+    writer.close()
+    return path
+
+
 def write_directory(folder, features, shards, **info):
     """`shards` has each shard's payloads, for the split `train`."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
+    is_array = info.get("fileFormat") == "array_record"
+    write, suffix = (write_array_records, "array_record") if is_array else (write_payloads, "tfrecord")
     for number, payloads in enumerate(shards):
-        write_payloads(folder / f"made-train.tfrecord-{number:05}-of-{len(shards):05}", payloads)
+        write(folder / f"made-train.{suffix}-{number:05}-of-{len(shards):05}", payloads)
     split = {"name": "train", "shardLengths": [str(len(payloads)) for payloads in shards]}
     (folder / "dataset_info.json").write_text(json.dumps({"name": "made", "splits": [split], **info}))
     (folder / "features.json").write_text(json.dumps(features))

@@ -13,6 +13,7 @@ if sys.platform == "win32":
 
 # Names load on first use, so that the command line starts without torch.
 _HOMES = {
+    "ArrayRecordDataset": "formats.arrayrecord.dataset",
     "CorruptRecordError": "errors",
     "CsvDataset": "formats.text.dataset",
     "Dataset": "dataset",
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from .errors import RecordError as RecordError
     from .errors import SchemaError as SchemaError
     from .features import Feature as Feature
+    from .formats.arrayrecord.dataset import ArrayRecordDataset as ArrayRecordDataset
     from .formats.kaldi.dataset import SequenceRecordDataset as SequenceRecordDataset
     from .formats.kaldi.opennmt import create_sequence_records as create_sequence_records
     from .formats.kaldi.opennmt import write_sequence_record as write_sequence_record

@@ -51,8 +51,10 @@ def episodes(robot: Robot) -> tuple[Any, Any]:
 
 
 def build(name: str, folder: str) -> None:
-    features, records = photos() if name == "jpeg" else episodes(ROBOTS[name])
+    prepare(folder, *(photos() if name == "jpeg" else episodes(ROBOTS[name])))
 
+
+def prepare(folder: str, features: Any, records: Any, file_format: str = "tfrecord") -> None:
     class Workload(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         VERSION = tfds.core.Version("1.0.0")
 
@@ -66,7 +68,7 @@ def build(name: str, folder: str) -> None:
             return enumerate(records)
 
     config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=8)
-    Workload(data_dir=folder).download_and_prepare(download_config=config)
+    Workload(data_dir=folder, file_format=file_format).download_and_prepare(download_config=config)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import click
 from .. import __version__
 from .program import Program
 
-FORMATS = ("tfrecord", "mindrecord", "tfds", "csv", "libsvm", "text", "kaldi")
+FORMATS = ("tfrecord", "mindrecord", "arrayrecord", "tfds", "csv", "libsvm", "text", "kaldi")
 CONVERTED = ("mnist", "cifar10", "cifar100", "images")
 
 Decorator = Callable[[Any], Any]
@@ -42,7 +42,7 @@ def _named_values(*names: str, help: str) -> Decorator:
 _storage = _named_values("--storage-option", "storage_options", help="An option for fsspec, such as anon=true.")
 _json = click.option("--json", "as_json", is_flag=True, help="Write one JSON object.")
 _features = click.option("--features", metavar="A,B", help="Read only these features.")
-_raw = click.option("--raw", is_flag=True, help="Take TFRecord payloads as bytes.")
+_raw = click.option("--raw", is_flag=True, help="Take TFRecord or ArrayRecord payloads as bytes.")
 _overwrite = click.option("--overwrite", is_flag=True, help="Replace files that exist.")
 _compression = click.option(
     "--compression", type=click.Choice(["none", "gzip", "zlib"]), help="For TFRecord. By default gzip for a .gz name."
@@ -70,7 +70,7 @@ def _reads(formats: tuple[str, ...] = FORMATS) -> Decorator:
 @click.version_option(__version__)
 @click.option("--traceback", is_flag=True, help="Show where in the code an error came from.")
 def main(traceback: bool) -> None:
-    """Look at, check and convert TFRecord, MindRecord and text files.
+    """Look at, check and convert TFRecord, MindRecord, ArrayRecord and text files.
 
     FILES are paths, directories, globs, NAME@N or URLs.
     """

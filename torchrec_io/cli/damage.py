@@ -17,6 +17,8 @@ from .._support.threads import Background
 from ..errors import CorruptRecordError, Place, RecordError
 from ..explore.overview import files_of
 from ..explore.tables import counted
+from ..formats.arrayrecord.checking import check_groups
+from ..formats.arrayrecord.source import ArrayRecordSource
 from ..formats.files import FileSource
 from ..formats.tfrecord import framing
 from ..formats.tfrecord.output import would_replace
@@ -58,11 +60,13 @@ def verify(given: Input, as_json: bool) -> None:
     try:
         source = given.complete().open()
         files = list(dict.fromkeys(files_of(source)))
-        if kind in ("tfrecord", "tfds"):
+        if isinstance(source.leaves()[0], ArrayRecordSource):
+            found = _check_groups(files)
+        elif kind in ("tfrecord", "tfds"):
             found = _check_frames(files)
         if kind == "kaldi":
             found.intact = len(source)
-        elif kind != "tfrecord" and not found.faults:
+        elif kind not in ("tfrecord", "arrayrecord") and not found.faults:
             found = _check_records(source)
         found.faults += [(RecordError(problem), None) for problem in given.incomplete.values()]
     except RecordError as error:
@@ -91,6 +95,17 @@ def _check_frames(files: Sequence[DataFile]) -> Findings:
         for job in [background.submit(check, file) for file in files]:
             total.add(job.result())
     return total
+
+
+def _check_groups(files: Sequence[DataFile]) -> Findings:
+    """Check the hashes of every group of ArrayRecord files. The package spreads that over the cores."""
+    found = Findings()
+    with progress_bar("Verifying", sum(file.size for file in files), "B") as progress:
+        for file in files:
+            intact, faults = check_groups(file)
+            found.add(Findings(intact, [(error, None) for error in faults]))
+            progress.update(file.size)
+    return found
 
 
 def _check_records(source: Source) -> Findings:

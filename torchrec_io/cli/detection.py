@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import CorruptRecordError, Place
+from ..formats.arrayrecord import chunks
 from ..formats.mindrecord import header
 from ..formats.tfrecord import finding, framing
 from ..storage.paths import DataFile, find_files
 from ..storage.sides import NOT_DATA
 
-_NOT_DATA = (*NOT_DATA, "*.db", "*.scp", "*.spec", "*.array_record*")
+_NOT_DATA = (*NOT_DATA, "*.db", "*.scp", "*.spec")
 _LOOKED_AT = 8
 _START = 4096
 _NAMES = {
@@ -22,10 +23,12 @@ _NAMES = {
     "kaldi": r"\.ark(\.gz)?$",
     "": r"\.(txt|jsonl|log)(\.gz)?$",
     "mindrecord": r"mindrecord",
+    "arrayrecord": r"array_?record",
     "tfrecord": r"tfrec|\.tfr\b|\.records?\b|tfevents",
 }
 _STARTS = {
     "mindrecord": header.START,
+    "arrayrecord": re.escape(chunks.SIGNATURE),
     "tar": rb".{257}ustar[ \0]",
     "kaldi": rb"[!-~]+ (\0B| ?\[\s)",
     "libsvm": rb"(#[^\n]*\n)*[-+\d.,eE]+([ \t]+(qid|\d+):[-+\d.eE]+)+\s",
@@ -49,8 +52,10 @@ def detect(spellings: Sequence[str], storage_options: Mapping[str, Any]) -> str:
     if folder and os.path.basename(folder) != files[0].name and _is_tfds(folder, storage_options):
         return "tfds"
     files = [file for file in files if file.size] or files
-    found = {_format_of(file): file for file in files[:: max(len(files) // _LOOKED_AT, 1)]}
-    kinds = found.keys() & {"tfrecord", "mindrecord"}
+    # TFDS may keep the same records in two formats, and then TFRecord wins however few its files are.
+    parts = [[file for file in files if (".array_record" in file.name) == named] for named in (False, True)]
+    found = {_format_of(file): file for part in parts for file in part[:: max(len(part) // _LOOKED_AT, 1)]}
+    kinds = found.keys() & {"tfrecord", "mindrecord"} or found.keys() & {"arrayrecord"}
     if "tar" in found and not kinds:
         raise CorruptRecordError("this is a tar archive; unpack it first", Place(found["tar"].path))
     kinds = kinds or ({"tfrecord"} if "unknown" in found else set(found))  # That reader says what else a file is.
@@ -79,7 +84,7 @@ def _is_tfds(folder: str, storage_options: Mapping[str, Any]) -> bool:
 
 
 def _is_data(file: DataFile) -> bool:
-    return finding.is_data(file) or header.is_data(file)
+    return finding.is_data(file) or header.is_data(file) or chunks.is_arrayrecord(file)
 
 
 def _format_of(file: DataFile) -> str:
@@ -88,7 +93,7 @@ def _format_of(file: DataFile) -> str:
         return "tfrecord"
     named = next((kind for kind, pattern in _NAMES.items() if re.search(pattern, file.name.lower())), None)
     started = next((kind for kind, pattern in _STARTS.items() if re.match(pattern, start, re.DOTALL)), None)
-    if kind := (started if started == "mindrecord" else named or started):
+    if kind := (started if started in ("mindrecord", "arrayrecord") else named or started):
         return kind
     # Records with a damaged start must not pass for text, and their lengths always hold zero bytes.
     is_text = start and b"\0" not in start and not start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml"))

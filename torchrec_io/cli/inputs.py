@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import pkgutil
@@ -20,6 +21,7 @@ from .detection import detect
 _SOURCES = {
     "tfrecord": "torchrec_io.formats.tfrecord.source:TFRecordSource.open",
     "mindrecord": "torchrec_io.formats.mindrecord.source:MindRecordSource.open",
+    "arrayrecord": "torchrec_io.formats.arrayrecord.source:ArrayRecordSource.open",
     "tfds": "torchrec_io.formats.tfds.source:TFDSSource.open",
     "csv": "torchrec_io.formats.text.csv:CsvSource",
     "libsvm": "torchrec_io.formats.text.libsvm:LibSVMSource",
@@ -41,6 +43,9 @@ class Input:
     @lazy
     def kind(self) -> str:
         if self.raw and not self.format:
+            with contextlib.suppress(OSError, ValueError):  # The reader says what is wrong.
+                if detect(self.files, self.storage_options) == "arrayrecord":
+                    return "arrayrecord"
             return "tfrecord"
         return self.format or ("tfds" if self.split else detect(self.files, self.storage_options))
 
@@ -83,7 +88,7 @@ class Input:
         return self.call(functools.partial(opener, num_features=None) if self.kind == "libsvm" else opener)
 
     def as_payloads(self) -> Input:
-        return replace(self, format="tfrecord", raw=True)
+        return replace(self, format="arrayrecord" if self.kind == "arrayrecord" else "tfrecord", raw=True)
 
     def call(self, function: Callable[..., Any], *more: Any, **fixed: Any) -> Any:
         """Call a reader or converter with the files, then `more`, and the options, all of which it must know."""

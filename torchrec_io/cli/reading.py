@@ -106,7 +106,7 @@ def _opened(given: Input, part: Callable[[Source], Source]) -> Source:
         if source.features or not len(source):
             return source
     except SchemaError as error:
-        if given.kind != "tfrecord" or given.features or not isinstance(error, NotExampleError):
+        if given.kind not in ("tfrecord", "arrayrecord") or given.features or not isinstance(error, NotExampleError):
             raise
     warnings.warn("the payloads are not Examples, so they are taken as bytes", stacklevel=1)
     return part(given.as_payloads().open())

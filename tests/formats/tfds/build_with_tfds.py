@@ -173,16 +173,24 @@ def read(builder, split):
     return [plain(record) for record in builder.as_dataset(split=split, read_config=config)]
 
 
+def build_twice(folder, name, made, sizes, shards=2):
+    """As TFRecord, and the same records as ArrayRecord in a folder of its own. TFDS reads only the first as a whole."""
+    start = rng.bit_generator.state
+    build(f"{folder}/array_record", name, made, sizes, shards, file_format="array_record")
+    rng.bit_generator.state = start
+    return build(folder, name, made, sizes, shards)
+
+
 def main(folder):
     found = {}
     for make in (tensors, media, sequences, episodes):
-        builder = build(folder, make.__name__, make(), {"train": 5})
+        builder = (build_twice if make in (sequences, episodes) else build)(folder, make.__name__, make(), {"train": 5})
         found[make.__name__] = read(builder, "train")
         Path(builder.data_dir, "mixed.json").write_text(json.dumps(builder.info.features.to_json()))
     build(folder, "unusual", unusual(), {"train": 4})
-    builder = build(folder, "counted", {"n": (np.int64, lambda i: rng.integers(2**40))}, {"train": 25, "test": 6}, 3)
+    numbered = {"n": (np.int64, lambda i: rng.integers(2**40))}
+    builder = build_twice(folder, "counted", numbered, {"train": 25, "test": 6}, 3)
     found["splits"] = {split: [int(record["n"]) for record in read(builder, split)] for split in SPLITS}
-    build(folder, "other", {"n": (np.int64, lambda i: i)}, {"train": 2}, file_format="array_record")
     Path(folder, "read.pickle").write_bytes(pickle.dumps(found))
 
 

@@ -134,9 +134,20 @@ def test_features_read_in_another_way(built, expected):
         rio.TFDSDataset(built / "episodes" / "1.0.0", features={"steps/grid": rio.Feature("int64")})
 
 
-def test_array_record_is_refused_by_name(built):
-    with pytest.raises(rio.RecordError, match="stored as ArrayRecord"):
-        rio.TFDSDataset(built / "other" / "1.0.0")
+@pytest.mark.parametrize("name", ["sequences", "episodes"])
+def test_array_record_directories_hold_the_same_records(built, expected, name):
+    assert not list((built / "array_record").rglob("*tfrecord*"))
+    assert_same(rio.TFDSDataset(built / "array_record" / name / "1.0.0", decode_images=True), expected[name])
+
+
+def test_array_record_directories_have_the_same_splits_and_windows(built, expected):
+    for split, numbers in expected["splits"].items():
+        assert [record["n"] for record in rio.TFDSDataset(built / "array_record/counted/1.0.0", split)] == numbers
+    ours, theirs = (
+        rio.TFDSDataset(folder / "episodes/1.0.0", "train[1:]", decode_images=True).windows(2).shuffle(seed=1)
+        for folder in (built / "array_record", built)
+    )
+    assert len(ours) > 10 and plain(list(ours)) == plain(list(theirs))
 
 
 def test_c4(shared):

@@ -7,7 +7,7 @@ from .source import TFDSSource
 
 
 class TFDSDataset(Dataset):
-    """Each record of a split that TFDS has built, RLDS included, typed by its `features.json`.
+    """Each record of a split that TFDS has built in TFRecord or ArrayRecord, RLDS too, typed by its `features.json`.
 
     Records are flat dicts, with nested names joined by `/`. A shard is not opened until it is reached.
 
@@ -19,7 +19,8 @@ class TFDSDataset(Dataset):
             image, for example), in which the entry `...: ...` keeps the rest.
         decode_images: give images and video frames as arrays, `[height, width, channels]`, instead of bytes.
         skip_damaged: leave out up to this many damaged or missing records, with a warning, instead of raising. The
-            split's shards are then all scanned first. A slice keeps the bounds that it has without damage.
+            split's shards are then all scanned first. A slice keeps the bounds that it has without damage. Only for
+            TFRecord shards.
         storage_options: for fsspec, if `directory` is a URL.
 
     >>> import json, pathlib, shutil

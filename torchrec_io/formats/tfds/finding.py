@@ -15,7 +15,7 @@ from ..._support.threads import REQUESTS, in_threads
 from ...storage.paths import DataFile, find_files, is_url
 from ...storage.remote import RemoteFile
 from ...storage.stores import locate
-from .splits import Shard
+from .splits import Shard, choose, file_formats, read_splits
 
 _MOST_RUNS = 8
 
@@ -29,6 +29,19 @@ def find_info(folder: str, storage_options: Any) -> DataFile:
         below = [path for pattern in patterns for path in glob.glob(pattern)]
         hint = f", here {sorted(map(os.path.dirname, below))[:5]}" if below else ", such as 'mnist/3.0.1'"
         raise FileNotFoundError(f"{error}; give the directory of one version of a dataset{hint}") from None
+
+
+def find_shards(info: DataFile, content: Any, split: str) -> tuple[str, list[Shard], list[DataFile]]:
+    """The first format in which the split's files are there, its shards, and their files."""
+    errors = []
+    for stored in file_formats(content, info):
+        splits = read_splits(content, info, stored)
+        chosen = choose(splits, split)
+        try:
+            return stored, chosen, shard_files(info, chosen, splits)
+        except FileNotFoundError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def shard_files(info: DataFile, chosen: Sequence[Shard], splits: Mapping[str, Sequence[Shard]]) -> list[DataFile]:
@@ -56,9 +69,10 @@ def _why_missing(info: DataFile, split: str, shards: Sequence[Shard]) -> str:
         usable = "+".join(f"{split}[{run[0] or ''}:{run[-1] + 1}shard]" for run in runs[:_MOST_RUNS])
         return f"{cause}; fetch the others, or pass split={usable!r} to read shards that are there"
     if others := _named_like(info, missing[0]):
+        reader = "ArrayRecordDataset" if "array_record" in missing[0] else "TFRecordDataset"
         return (
             f"{cause}, but has {len(others)} file(s) such as {others[0].name!r}; get the dataset_info.json that was "
-            "written with those, or give a list of them to TFRecordDataset, which needs none"
+            f"written with those, or give a list of them to {reader}, which needs none"
         )
     return f"{cause}; fetch them, or choose another split"
 

@@ -1,8 +1,9 @@
-"""TFRecord files whose counts of records are known beforehand, so that each is indexed only when it is reached."""
+"""Files whose counts of records are known beforehand, so that each is indexed only when it is reached."""
 
 from __future__ import annotations
 
 import functools
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO, cast
 
@@ -17,17 +18,18 @@ from ...storage import cache
 from ...storage.index import FileScan, Index
 from ...storage.paths import DataFile, refuse_lfs_pointer
 from ...storage.staging import open_local
+from ..arrayrecord import package
+from ..arrayrecord.reader import Reader
+from ..arrayrecord.source import ArrayRecordSource
 from ..tfrecord import framing
+from ..tfrecord.examples import ExampleSource
 from ..tfrecord.source import TFRecordSource
 
 _SAMPLED_BYTES = 4096
 
 
-class Shards(TFRecordSource):
-    """The metadata vouches for the features `declared`, and says that `sequences` are encoded step by step.
-
-    Damage changes the counts, so with `skip_damaged` all the shards are scanned first, like any TFRecord files.
-    """
+class Shards(ExampleSource):
+    """The metadata vouches for the features `declared`, and says that `sequences` are encoded step by step."""
 
     gives_examples = False
 
@@ -43,11 +45,11 @@ class Shards(TFRecordSource):
         super().__init__(files, Request({name: f for name, f in features.items() if name not in declared}, False))
         self.skipping(skip_damaged)
         self.counts, self._features, self._sequences = np.array(counts, np.int64), dict(features), sequences
-        self._count_of = dict(zip(files, counts))
-        for file, count in zip(files, counts):
-            if count * (framing.HEADER + framing.FOOTER) > file.size and not skip_damaged:
-                framing.detect_compression(file)  # It raises for a Git LFS pointer.
-                raise _miscounted(file, f"only {file.size} bytes", count)
+        self._check()
+
+    @abstractmethod
+    def _check(self) -> None:
+        """Refuse what can be seen to be wrong without opening a shard."""
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -56,37 +58,6 @@ class Shards(TFRecordSource):
     @property
     def index_key(self) -> object:
         return "tfds", super().index_key, digest(self.counts)
-
-    @property
-    def _is_lazy(self) -> bool:
-        return self.sampled is None and not self.skip_damaged
-
-    @lazy
-    def index(self) -> Index:
-        if not self._is_lazy:
-            return super().index
-        counts = self.counts.tolist()
-        return Index.of_counts(self, counts, functools.partial(_offsets, self.files, counts))
-
-    def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
-        """The metadata's count tells how many records a stretch without framing held, or a cut end."""
-        found = super().scan(file, stream, most)
-        count, summary = len(found.offsets) - 1, cast(dict[str, Any], found.summary)
-        if most is not None and count >= most:
-            return found
-        damaged, gaps, declared = summary["damaged"], summary.setdefault("gaps", []), self._count_of[file]
-        missing = declared - count - sum(records for _, records in damaged)
-        stretches = [damage for damage, (_, is_stretch) in zip(damaged, gaps) if is_stretch]
-        error = _miscounted(file, f"{declared - missing} records", declared)
-        if count > declared:
-            raise _miscounted(file, f"{count} records", declared)
-        if stretches:
-            stretches[-1][1] = max(stretches[-1][1] + missing, 1)
-        elif missing > 0:
-            self.check_damage(missing, error)
-            damaged.append([str(error), missing])
-            gaps.append([count, False])
-        return found
 
     def intact_before(self, bounds: np.ndarray) -> np.ndarray:
         """From `[shards, n]` record numbers as the metadata has them, those in the shards that are indexed."""
@@ -122,6 +93,64 @@ class Shards(TFRecordSource):
 
     def step_size(self, name: str) -> int:
         return 1 if name in self._sequences and self._features[name].encoding else super().step_size(name)
+
+
+class TFRecordShards(Shards, TFRecordSource):
+    """Damage changes the counts, so with `skip_damaged` all the shards are scanned first, like any TFRecord files."""
+
+    def _check(self) -> None:
+        self._count_of = dict(zip(self.files, self.counts.tolist()))
+        for file, count in self._count_of.items():
+            if count * (framing.HEADER + framing.FOOTER) > file.size and not self.skip_damaged:
+                framing.detect_compression(file)  # It raises for a Git LFS pointer.
+                raise _miscounted(file, f"only {file.size} bytes", count)
+
+    @property
+    def _is_lazy(self) -> bool:
+        return self.sampled is None and not self.skip_damaged
+
+    @lazy
+    def index(self) -> Index:
+        if not self._is_lazy:
+            return super().index
+        counts = self.counts.tolist()
+        return Index.of_counts(self, counts, functools.partial(_offsets, self.files, counts))
+
+    def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
+        """The metadata's count tells how many records a stretch without framing held, or a cut end."""
+        found = super().scan(file, stream, most)
+        count, summary = len(found.offsets) - 1, cast(dict[str, Any], found.summary)
+        if most is not None and count >= most:
+            return found
+        damaged, gaps, declared = summary["damaged"], summary.setdefault("gaps", []), self._count_of[file]
+        missing = declared - count - sum(records for _, records in damaged)
+        stretches = [damage for damage, (_, is_stretch) in zip(damaged, gaps) if is_stretch]
+        error = _miscounted(file, f"{declared - missing} records", declared)
+        if count > declared:
+            raise _miscounted(file, f"{count} records", declared)
+        if stretches:
+            stretches[-1][1] = max(stretches[-1][1] + missing, 1)
+        elif missing > 0:
+            self.check_damage(missing, error)
+            damaged.append([str(error), missing])
+            gaps.append([count, False])
+        return found
+
+
+class ArrayRecordShards(Shards, ArrayRecordSource):
+    """A shard's own count is compared with the metadata's when it is opened."""
+
+    def _check(self) -> None:
+        if self.skip_damaged:
+            raise ValueError("skip_damaged is for TFRecord shards, and this dataset is stored as ArrayRecord")
+        package.module()
+
+    @lazy
+    def _reader(self) -> Reader:
+        return Reader(self.files, self.counts, _miscounted)
+
+    def _is_quick_to_open(self) -> bool:
+        return not any(file.is_remote for file in self.files)
 
 
 def _offsets(files: Sequence[DataFile], counts: Sequence[int], number: int) -> np.ndarray:

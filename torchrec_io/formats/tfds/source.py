@@ -17,10 +17,10 @@ from ...sources.base import Derived, digest
 from ...sources.reading import Ask, Staged
 from ...storage.paths import DataFile
 from .fields import Field, field_for
-from .finding import find_info, shard_files
+from .finding import find_info, find_shards
 from .metadata import read_json, read_text, understanding
 from .schema import Leaf, leaves
-from .shards import Shards
+from .shards import ArrayRecordShards, Shards, TFRecordShards
 from .splits import choose, read_splits
 
 _MOST_SKIPPED = 1000  # A preview holds the records before its own in memory too.
@@ -50,8 +50,8 @@ class TFDSSource(Derived):
         storage_options: Mapping[str, object] | None = None,
     ) -> TFDSSource:
         request, info = Request.parse(features), find_info(os.fsdecode(directory), storage_options)
-        splits = read_splits(read_json(info), info)
-        chosen = choose(splits, split)
+        content = read_json(info)
+        choose(read_splits(content, info), split)  # A mistyped split is the likeliest fault, so it is named first.
         try:
             described = info.sibling("features.json")
         except FileNotFoundError:
@@ -64,13 +64,14 @@ class TFDSSource(Derived):
         if not fields:
             raise SchemaError("the dataset has no features", Place(described.path))
 
-        files = shard_files(info, chosen, splits)
+        stored_as, chosen, files = find_shards(info, content, split)
         stored = {key: feature for field in fields.values() for key, feature in field.stored.items()}
         declared = {key for name, field in fields.items() if name in schema for key in field.stored}
         sequences = {
             name for name, field in fields.items() if name in schema and schema[name].lengths and schema[name].encoding
         }
-        shards = Shards(files, [shard.records for shard in chosen], stored, declared, sequences, skip_damaged)
+        kind = TFRecordShards if stored_as == "tfrecord" else ArrayRecordShards
+        shards = kind(files, [shard.records for shard in chosen], stored, declared, sequences, skip_damaged)
         spans = np.array([(shard.start, shard.stop) for shard in chosen], np.int64).reshape(-1, 2)
         return cls(shards, spans, fields, schema, info)
 

@@ -11,7 +11,7 @@ from ...storage.paths import DataFile
 from .metadata import field, integer, understanding
 
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_FORMATS = {"array_record": "ArrayRecord", "parquet": "Parquet", "riegeli": "Riegeli"}
+_FORMATS = {"parquet": "Parquet", "riegeli": "Riegeli"}
 _BOUND = r"(-?\d[\d_]{0,24}(?:\.\d*)?)(%|shard)?"
 _SPLIT = re.compile(rf"([\w-]+)(?:\[(?:(?:{_BOUND})?:(?:{_BOUND})?|(-?\d{{1,9}})shard)\])?")
 
@@ -25,23 +25,31 @@ class Shard(NamedTuple):
     stop: int
 
 
-def read_splits(info: Any, file: DataFile) -> dict[str, list[Shard]]:
+def file_formats(info: Any, file: DataFile) -> list[str]:
+    """Those that the dataset is stored in and that can be read, the fastest first."""
     with understanding(file):
         stored = field(info, "file_format") or "tfrecord"
-        if stored != "tfrecord" and "tfrecord" not in field(info, "alternative_file_formats", ()):
-            cause = f"the dataset is stored as {_FORMATS.get(stored, 'another format')} ({stored!r})"
-            raise RecordError(f"{cause}; only file_format='tfrecord' can be read", Place(file.path))
-        return {str(split["name"]): _shards(info["name"], split) for split in field(info, "splits", ())}
+        known = [stored, *field(info, "alternative_file_formats", ())]
+        if found := [name for name in ("tfrecord", "array_record") if name in known]:
+            return found
+        cause = f"the dataset is stored as {_FORMATS.get(stored, 'another format')} ({stored!r})"
+    raise RecordError(f"{cause}; only file_format='tfrecord' and 'array_record' can be read", Place(file.path))
 
 
-def _shards(dataset: str, split: Any) -> list[Shard]:
+def read_splits(info: Any, file: DataFile, stored: str | None = None) -> dict[str, list[Shard]]:
+    stored = stored or file_formats(info, file)[0]
+    with understanding(file):
+        return {str(split["name"]): _shards(info["name"], split, stored) for split in field(info, "splits", ())}
+
+
+def _shards(dataset: str, split: Any, stored: str) -> list[Shard]:
     lengths = field(split, "shard_lengths", [])
     if not isinstance(lengths, list) or (not lengths and integer(field(split, "num_shards", 0))):
         raise ValueError(f"split {split['name']!r} does not list its shardLengths; TFRecordDataset needs none")
     digits, shards = max(5, len(str(len(lengths)))), []
     for number, count in enumerate(map(integer, lengths)):
         index, total = f"{number:0{digits}d}", f"{len(lengths):0{digits}d}"
-        words = {"DATASET": dataset, "SPLIT": split["name"], "FILEFORMAT": "tfrecord"}
+        words = {"DATASET": dataset, "SPLIT": split["name"], "FILEFORMAT": stored}
         words.update(SHARD_INDEX=index, NUM_SHARDS=total, SHARD_X_OF_Y=f"{index}-of-{total}")
         parts = re.split(r"\{(\w+)\}", field(split, "filepath_template") or _TEMPLATE)
         name = "".join(words[part] if i % 2 else part for i, part in enumerate(parts))

@@ -15,9 +15,11 @@ from ...columns.column import Column, Columns
 from ...columns.conform import shape_is_open
 from ...errors import NotExampleError, Place, RowError, SchemaError, unknown_feature
 from ...features import Feature, FeatureSpec, Request
+from ...sources.reading import Ask
 from ...storage.paths import DataFile
 from ..files import FileSource
 from .decode import Decoder
+from .episodes import Episodes
 from .infer import Seen, infer, merge
 from .locate import FLAGS, IN_LISTS, MAX_COUNT, PRESENT, Keys, Located, keys_in, locate
 
@@ -35,6 +37,8 @@ class ExampleSource(FileSource):
 
     gives_examples = True
     """False for a format that is stored as Examples but gives other records, so that it has no use for payloads."""
+
+    episodes_class = Episodes
 
     def __init__(self, files: Sequence[DataFile], request: Request | None) -> None:
         super().__init__(files)
@@ -94,6 +98,19 @@ class ExampleSource(FileSource):
         if feature.encoding:
             return int(feature.encoding == "image" and len(feature.shape) == 4)
         return 0 if None in feature.shape[1:] else math.prod(feature.shape[1:])
+
+    @lazy
+    def _episodes(self) -> dict[tuple[str, ...], Episodes]:
+        _ = self._decoders
+        return {}
+
+    def load_cut(self, ask: Ask) -> Columns:
+        ids, names, cut = ask.ids, ask.names, ask.cut
+        assert cut and names is not None
+        if cut.names not in self._episodes:
+            sizes = {name: self.step_size(name) for name in cut.names}
+            self._episodes.setdefault(cut.names, self.episodes_class(self.features, sizes, len(self.files)))
+        return self._episodes[cut.names].read(self, ids, names, cut)
 
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         """Steps that are encoded one by one are counted without being decoded."""

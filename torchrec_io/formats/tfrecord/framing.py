@@ -30,7 +30,7 @@ _OTHER_KINDS = {
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
     b"BZh": "compressed with bzip2",
     b"\xfd7zXZ": "compressed with xz",
-    b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f": "an ArrayRecord or Riegeli file",
+    b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f": "an ArrayRecord or Riegeli file; try ArrayRecordDataset",
     b"\x89HDF": "an HDF5 file",
     b"SQLite format": "an SQLite database",
     b"<!DOCTYPE": "a web page",

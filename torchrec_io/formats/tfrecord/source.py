@@ -8,17 +8,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..._support.lazy import lazy
 from ...columns.blobs import Blobs
-from ...columns.column import Columns
 from ...errors import CorruptRecordError, Place, RowError
 from ...features import FeatureSpec, Request
 from ...sources.base import Source
-from ...sources.reading import Ask
 from ...storage.index import FileScan
 from ...storage.paths import DataFile, Files
 from . import framing
-from .episodes import Episodes
 from .examples import ExampleSource, request_for
 from .finding import find_tfrecords
 from .given import GivenIndexes
@@ -113,21 +109,8 @@ class TFRecordSource(ExampleSource):
             self._given.check(file, scanned.offsets)
         return scanned
 
-    @lazy
-    def _episodes(self) -> dict[tuple[str, ...], Episodes]:
-        _ = self._decoders
-        return {}
-
     def undecoded(self) -> Source | None:
         return TFRecordSource(self.files, None, self.skip_damaged) if self.gives_examples else None
-
-    def load_cut(self, ask: Ask) -> Columns:
-        ids, names, cut = ask.ids, ask.names, ask.cut
-        assert cut and names is not None
-        if cut.names not in self._episodes:
-            sizes = {name: self.step_size(name) for name in cut.names}
-            self._episodes.setdefault(cut.names, Episodes(self.features, sizes, len(self.files)))
-        return self._episodes[cut.names].read(self, ids, names, cut)
 
     def _payloads(self, ids: np.ndarray) -> Blobs:
         if not self._given:

@@ -1,0 +1,1 @@
+"""ArrayRecord directories of TFDS: shuffled batches of tokens and of small images."""
