@@ -250,6 +250,9 @@ def cast(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, int]:
     if values.dtype.kind == "c" and dtype.kind != "c":
         result, changed_at = cast(values.real, dtype)
         return result, int((values.imag != 0).argmax()) if values.imag.any() else changed_at
+    if values.dtype.kind in "iu" and dtype.kind in "iu" and values.size:
+        if np.iinfo(dtype).min <= int(values.min()) and int(values.max()) <= np.iinfo(dtype).max:
+            return values.astype(dtype), -1
     with np.errstate(invalid="ignore", over="ignore"):
         result = values.astype(dtype)
         if values.dtype.kind in "fc" and dtype.kind in "fc":

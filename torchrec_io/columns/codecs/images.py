@@ -1,13 +1,12 @@
 """Decoding image files into arrays of `[height, width, channels]`. The heavy work is done without the GIL.
 
 simplejpeg takes ordinary JPEG files, since it costs a fifth of what Pillow does for a small one and reports damage
-that Pillow passes over. Pillow takes everything else.
+that Pillow passes over. `png` takes ordinary PNG files, and Pillow everything else.
 """
 
 from __future__ import annotations
 
 import io
-import itertools
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from ...errors import CorruptRecordError, RowError
 from ...features import Feature
 from ..blobs import Blobs
 from ..column import offsets_of
+from . import png
 
 try:
     import simplejpeg
@@ -57,8 +57,8 @@ def decode_all(blobs: Blobs, feature: Feature, most_bytes: int) -> tuple[np.ndar
             at = int((offsets * dtype.itemsize > most_bytes).argmax()) - 1
             raise _MisfitError(f"takes the images that are read together past the limit of {most_bytes} bytes")
         values = np.empty(offsets[-1], dtype)
-        for at, (start, stop) in enumerate(itertools.pairwise(offsets.tolist())):
-            _decode(files[at], values[start:stop], found[at], feature.resize)
+        for at in png.decode_ordinary(files, found, values, offsets):
+            _decode(files[at], values[offsets[at] : offsets[at + 1]], found[at], feature.resize)
     except _MisfitError as error:
         raise RowError(at, str(error)) from None
     except Image.DecompressionBombError as error:
