@@ -28,7 +28,7 @@ def payload(i, size=20):
 
 def write_set(folder, counts, options="group_size:1", size=20):
     folder.mkdir(exist_ok=True)
-    for file, count in enumerate(counts):
+    for file in range(len(counts)):
         ids = range(sum(counts[:file]), sum(counts[: file + 1]))
         path = folder / f"x.array_record-{file:05}-of-{len(counts):05}"
         write_array_records(path, [payload(i, size) for i in ids], options)
@@ -233,7 +233,8 @@ def test_a_damaged_copy_is_fetched_again_and_a_small_cache_will_do(tmp_path, cac
     with Server(folder) as server:
         ds = rio.ArrayRecordDataset(f"{server.url}/x.array_record@8", FEATURES)
         assert sorted(all_ids(ds.shuffle(window_bytes=200_000).batch(8))) == list(range(160))
-        assert len(copies := list(cache.glob("plain-*"))) < 8
+        copies = list(cache.glob("plain-*"))
+        assert len(copies) < 8
         for copy in copies:
             flip(copy, 200)
         assert all_ids(ds.indexed().__getitems__(list(range(0, 160, 20)))) == list(range(0, 160, 20))

@@ -39,9 +39,22 @@ class OpenFile:
             except (RuntimeError, UnicodeError) as error:
                 raise CorruptRecordError(f"the file's index is damaged ({_words(error)})", Place(shown)) from None
         self.count: int = self._reader.num_records()
+        self._seeking = threading.Lock()
+
+    def pick(self, records: list[int]) -> list[bytes]:
+        """`read` in the caller's thread and under the GIL, for small records. After a fault every read fails.
+
+        The package has a thread for each of the machine's cores, and to wake them takes longer than 50 such records.
+        """
+        seek, read = self._reader.seek, self._reader.read
+        try:
+            with _calls.one(), self._seeking:
+                return [seek(record) or read() for record in records]
+        except (RuntimeError, UnicodeError) as error:
+            raise RowError(0, _words(error), kind=CorruptRecordError) from None
 
     def read(self, records: list[int], row: int = 0) -> list[bytes]:
-        """Raises `RowError` for the first that is damaged, counting from `row`."""
+        """In the package's threads. Raises `RowError` for the first that is damaged, counting from `row`."""
         try:
             with _calls.one():
                 return self._reader.read(records)

@@ -6,6 +6,7 @@ once for each of its records, so those are unpacked into the cache, a piece of a
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import weakref
@@ -31,6 +32,7 @@ from .package import OpenFile
 
 LARGEST_IN_PLACE = 8
 """The most records in a group that is not unpacked."""
+_SMALL_GROUP = 64 << 10
 _PIECE_BYTES, _PIECE_RECORDS = 4 << 20, 1 << 16
 _PIECE_VERSION = 1
 _LOADS_IN_A_LAP = 4  # A piece that is needed more often than this has no room to stay, and is read in place.
@@ -81,28 +83,30 @@ class Reader:
         return as_blobs(found)[back]
 
     def _of_file(self, file: int, records: np.ndarray, in_use: np.ndarray) -> list[Any]:
+        described = self._files[file]
         try:
-            return self._read(file, records, in_use)
-        except (RowError, CorruptRecordError):
-            if not self._files[file].is_remote:
-                raise
+            with contextlib.suppress(RowError, CorruptRecordError):
+                return self._read(file, records, in_use)
+            # A fault may have spoilt the open file for all threads, or lie in a copy. A fresh one tells the truth.
+            FILES.drop(self._owner, file)
+            if described.is_remote:
+                self._copies.distrust(file)
+            return self._open(file, in_use)[0].read(records.tolist())
         finally:
-            self._files[file].check_unchanged()  # Asked after reading, so that it covers what was read.
-        self._copies.distrust(file)  # The copy may be what is damaged.
-        FILES.drop(self._owner, file)
-        return self._read(file, records, in_use)
+            described.check_unchanged()  # Asked after reading, so that it covers what was read.
 
     def _read(self, file: int, records: np.ndarray, in_use: np.ndarray) -> list[Any]:
         if file not in self._groups:
             self._opened(file, in_use)
         if (group := self._groups[file]) <= LARGEST_IN_PLACE:
-            return self._opened(file, in_use).read(records.tolist())
+            opened = self._opened(file, in_use)
+            return (opened.pick if self._means[file] * group < _SMALL_GROUP else opened.read)(records.tolist())
         found, size = list[Any](), piece_size(self._files[file], int(self._counts[file]), group)
         for number, where in groups(records // size):
             first, own = number * size, records[where] % size
             piece = PIECES.get(self._owner, (file, first), functools.partial(self._piece, file, first, size, in_use))
             if piece is None:
-                found += self._opened(file, in_use).read((own + first).tolist(), len(found))
+                found += self._opened(file, in_use).read((own + first).tolist())
                 continue
             data, bounds = piece
             found += [data[start:stop] for start, stop in zip(bounds[own].tolist(), bounds[own + 1].tolist())]
@@ -130,20 +134,20 @@ class Reader:
         return (arrays["words"].view(np.uint8).data, arrays["bounds"]), sum(a.nbytes for a in arrays.values())
 
     def _opened(self, file: int, in_use: np.ndarray) -> OpenFile:
-        described = self._files[file]
+        return FILES.get(self._owner, file, lambda: self._open(file, in_use))
+
+    def _open(self, file: int, in_use: np.ndarray) -> tuple[OpenFile, int]:
+        """The file, and the space that it takes in the cache."""
 
         def fetch() -> Path:
             self._copies.refuse_thrashing(file, in_use)
             return self._copies.make(file)
 
-        def open_now() -> tuple[OpenFile, int]:
-            opened, group, _ = open_whole(described, fetch)
-            if opened.count != self._counts[file]:
-                raise self._miscounted(described, f"{opened.count} records", int(self._counts[file]))
-            self._groups[file] = group
-            return opened, described.size * described.is_remote
-
-        return FILES.get(self._owner, file, open_now)
+        opened, group, _ = open_whole(described := self._files[file], fetch)
+        if opened.count != self._counts[file]:
+            raise self._miscounted(described, f"{opened.count} records", int(self._counts[file]))
+        self._groups[file] = group
+        return opened, described.size * described.is_remote
 
     def prefetch(self, ids: np.ndarray) -> None:
         if self._copies.size:
