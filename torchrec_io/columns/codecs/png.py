@@ -64,7 +64,7 @@ def _filtered(file: Any, at: int, height: int, width: int, channels: int) -> byt
     inflater = isal_zlib.decompressobj()
     try:
         lines = inflater.decompress(parts[0] if len(parts) == 1 else b"".join(parts), height * line + 1)
-    except isal_zlib.error:
+    except isal_zlib.IsalError:  # type: ignore[misc]
         return None
     return lines if inflater.eof and len(lines) == height * line > 0 and max(lines[::line]) <= _PAETH else None
 
