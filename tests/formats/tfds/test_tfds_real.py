@@ -140,6 +140,7 @@ def test_array_record_directories_hold_the_same_records(built, expected, name):
     assert_same(rio.TFDSDataset(built / "array_record" / name / "1.0.0", decode_images=True), expected[name])
 
 
+@pytest.mark.filterwarnings("ignore:1 of 4 episodes")
 def test_array_record_directories_have_the_same_splits_and_windows(built, expected):
     for split, numbers in expected["splits"].items():
         assert [record["n"] for record in rio.TFDSDataset(built / "array_record/counted/1.0.0", split)] == numbers
