@@ -57,7 +57,7 @@ class Shards(ExampleSource):
 
     @property
     def index_key(self) -> object:
-        return "tfds", super().index_key, digest(self.counts)
+        return "tfds", super().index_key, digest(self.counts)  # type: ignore[safe-super]
 
     def intact_before(self, bounds: np.ndarray) -> np.ndarray:
         """From `[shards, n]` record numbers as the metadata has them, those in the shards that are indexed."""
