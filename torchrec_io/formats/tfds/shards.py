@@ -51,7 +51,7 @@ class Shards(ExampleSource):
     def _check(self) -> None:
         """Refuse what can be seen to be wrong without opening a shard."""
 
-    @property
+    @lazy
     def features(self) -> dict[str, Feature]:
         return self._features
 
