@@ -16,6 +16,7 @@ REQUIREMENTS = {
     "tensorflow": ["tensorflow-cpu==2.21.0", "tensorflow-datasets==4.9.10", "pillow", "importlib_resources"],
     "dali": ["nvidia-dali-cuda120", "numpy"],
     "tfrecord": ["torch==2.13.0", "tfrecord"],
+    "datasets": ["torch==2.13.0", "datasets", "transformers"],
     "mindspore": ["mindspore==2.10.0"],
 }
 OFFLINE = {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}

@@ -181,29 +181,10 @@ def test_an_empty_first_list_has_the_type_of_later_ones(write, dataset, tmp_path
                 np.testing.assert_array_equal(row[name], np.array(expected, made.features[name].numpy_dtype))
 
 
-@pytest.mark.parametrize(("write", "_"), FORMATS)
-@pytest.mark.parametrize(
-    ("chain", "message"),
-    [
-        (lambda ds: ds.pack("ids", 4), r"pack\(\)"),
-        (lambda ds: rio.mix([ds, ds], [9, 1]).rename({"n": "m"}), r"mix\(\)"),
-        (lambda ds: ds.batch(2).map(dict), "Map the records before batch"),
-        (lambda ds: ds.shard(1, 4), r"ds.slice\(1, None, 4\)"),
-        (lambda ds: ds.repeat(2), r"repeat\(\)"),
-        (lambda ds: ds.batch(2).repeat(), r"repeat\(\)"),
-        (lambda ds: ds.batch(4, drop_last=True), r"ds.slice\(0, -2\)"),
-    ],
-)
-def test_a_stage_that_would_give_other_records_raises(write, _, chain, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
-        write(chain(numbers(tmp_path)), tmp_path / "out")
-    assert os.listdir(tmp_path) == ["numbers"]
-
-
 @pytest.mark.parametrize(("write", "dataset"), FORMATS)
 def test_stages_that_keep_the_records_are_passed_over_and_nothing_waits(write, dataset, tmp_path, monkeypatch):
     monkeypatch.delattr(Backlog, "__init__")
-    data = numbers(tmp_path).shard(0, 1).shuffle().repeat(1).batch(5, drop_last=True)
+    data = numbers(tmp_path).shard(0, 1).repeat(1).batch(5, drop_last=True)
     paths = write(data, tmp_path / "out", 3).paths
     assert [[row["n"] for row in dataset([path])] for path in paths] == [[0, 1, 2, 3], [4, 5, 6], [7, 8, 9]]
 
@@ -212,8 +193,8 @@ def test_forbidden_names_point_to_rename(tmp_path):
     data = awkward(tmp_path).rename({"image": "image/encoded"})
     with pytest.raises(SchemaError, match=r"dataset.rename\(\{'image/encoded': 'image_encoded'\}\)"):
         convert.to_mindrecord(data, tmp_path / "out")
-    with pytest.raises(TypeError, match="one of torchrec_io's datasets"):
-        convert.to_tfrecord([{"a": 1}], tmp_path / "out")
+    with pytest.raises(TypeError, match="a dataset or an iterable of dicts"):
+        convert.to_tfrecord({"a": 1}, tmp_path / "out")
 
 
 @pytest.mark.parametrize(("write", "dataset"), FORMATS)

@@ -1,5 +1,6 @@
 """Converters into TFRecord and MindRecord files."""
 
+from .caching import cached as cached
 from .cifar import cifar10, cifar100
 from .idx import mnist
 from .images import image_folder

@@ -1,75 +1,95 @@
-"""The features of what a map returns, which no schema describes."""
+"""The features of what a map or an iterable gives, which no schema describes."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..columns.column import WHOLE, Column, Columns
-from ..columns.values import as_array, is_tensor
-from ..errors import SchemaError
+from ..columns.column import Column, Columns
+from ..columns.values import as_array, is_bfloat16, is_tensor
 from ..features import Feature, feature_like
-from ..sources.base import Source
 
 _LISTS = (list, tuple, range)
+_PYTHONS = {bool, int, float, str, bytes}
 
 
-def features_of(source: Source, floats: str) -> dict[str, Feature]:
-    """The schema. A map's results have the type of the first value that shows one, with Python's floats as `floats`."""
-    features = dict(source.features)
-    if source.has_maps and len(source):
-        features.update({name: _feature(name, value, floats) for name, value in first_values(source).items()})
-    return features
+class Guess(NamedTuple):
+    """What some values suggest. It is not sure while they are all None or empty lists.
+
+    Attributes:
+        lists: how many of the feature's axes are nested lists.
+    """
+
+    is_sure: bool
+    lists: int
+    feature: Feature
 
 
-def first_values(source: Source) -> dict[str, Any]:
-    """For each result of a map, the first value that is neither None nor an empty list, if there is one."""
-    found: dict[str, Any] = {}
-    for span in itertools.chain([slice(0, 1)], source.spans(len(source))):
-        for name, column in read(source, np.arange(span.start, span.stop), source.features).items():
-            for value in values_of(column) if column.loose else ():
-                if name in found and _leaves(found[name])[0]:
+class Guesses(dict[str, Guess]):
+    """A feature has the type of its first value that shows one."""
+
+    @classmethod
+    def of(cls, columns: Columns, known: Mapping[str, Feature], floats: str) -> Guesses:
+        """`known` describes the columns that are not loose. Python's floats count as `floats`."""
+        found = cls()
+        for name, column in columns.items():
+            if not column.loose:
+                found[name] = Guess(True, 0, known[name])
+            for value in column.values if column.loose else ():
+                found.add({name: _guess(value, floats)})
+                if found[name].is_sure:
                     break
-                if name not in found or _leaves(value)[0] or _leaves(value)[1] > _leaves(found[name])[1]:
-                    found[name] = value
-        if all(_leaves(value)[0] for value in found.values()):
-            break
-    return found
+        return found
 
+    @classmethod
+    def first(cls, each: Iterable[Guesses]) -> Guesses:
+        """Those of as few blocks as it takes to be sure."""
+        found = cls()
+        for guesses in each:
+            found.add(guesses)
+            if found and all(guess.is_sure for guess in found.values()):
+                break
+        return found
 
-def read(source: Source, ids: np.ndarray, names: Collection[str]) -> Columns:
-    columns = source.read(ids)
-    if WHOLE in columns or columns.keys() != set(names):
-        cause = "this record or one near it is not a dict with the keys that the first has"
-        raise SchemaError(cause, source.place(int(ids[0])))
-    return columns
+    def add(self, later: Mapping[str, Guess]) -> None:
+        for name, guess in later.items():
+            if name not in self or (not self[name].is_sure and guess[:2] > self[name][:2]):
+                self[name] = guess
 
 
 def values_of(column: Column) -> list[Any]:
     return [_plain(value) for value in column.values] if column.loose else column.rows()
 
 
+def missing_in(columns: Columns) -> set[str]:
+    """The features that no schema describes and that some row lacks."""
+    return {name for name, column in columns.items() if column.loose and any(v is None for v in column.values)}
+
+
 def _plain(value: Any) -> Any:
+    if type(value) is list and value and type(value[0]) in _PYTHONS:
+        return value
     if isinstance(value, _LISTS):
         return [_plain(item) for item in value]
     return as_array(value) if is_tensor(value) else value
 
 
-def _leaves(value: Any) -> tuple[list[Any], int]:
-    """What nested lists hold, and how deep."""
-    items, depth = [] if value is None else [value], 0
-    while items and all(isinstance(item, list) for item in items):
-        items, depth = [inner for item in items for inner in item], depth + 1
-    return items, depth
+def _guess(value: Any, floats: str) -> Guess:
+    items, lists = [] if value is None else [value], 0
+    while items and all(isinstance(item, _LISTS) for item in items):
+        items, lists = [inner for item in items for inner in item], lists + 1
+    if not items:
+        return Guess(False, lists, Feature("bytes", (None,) * lists))  # As a reader takes a list that is always empty.
+    first = items[0]
+    like = feature_like(first.ravel().tolist() if _holds_strings(first) else first)
+    dtype, axes = "bfloat16" if is_bfloat16(first) else like.dtype, getattr(first, "ndim", len(like.shape))
+    if type(first) in (bool, int, float) and any(isinstance(item, float) for item in items):
+        dtype = floats
+    is_array = axes > 1 and not lists and not like.is_text
+    return Guess(True, lists, Feature(dtype, (None,) * (lists + axes), encoding="tensor" if is_array else None))
 
 
-def _feature(name: str, value: Any, floats: str) -> Feature:
-    items, depth = _leaves(value)
-    feature = feature_like(items[0] if items else b"")  # As a reader takes a list that is always empty.
-    if isinstance(value, np.ndarray) and value.ndim > 1:
-        return Feature(feature.dtype, f"{name}_shape")
-    has_floats = items and type(items[0]) in (bool, int, float) and any(isinstance(item, float) for item in items)
-    return Feature(floats if has_floats else feature.dtype, (None,) * (depth + len(feature.shape)))
+def _holds_strings(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "OSUT"

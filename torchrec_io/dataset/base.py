@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -38,6 +39,8 @@ from ..sources.windows import Windows
 from .indexed import IndexedDataset
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -244,6 +247,35 @@ class Dataset(IterableDataset[Any]):
         self._refuse_after("windows", _ORDERING)
         size, stride = whole_number(size, "size", 1), whole_number(stride, "stride", 1)
         return self._with(source=Windows(self.source, size, stride, over, pad))
+
+    def cache(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        num_workers: int = 0,
+        executor: Executor | None = None,
+        storage_options: Mapping[str, object] | None = None,
+    ) -> Dataset:
+        """The result of all subsets and maps so far, written once as TFRecord shards in a folder or at a URL.
+
+        The call returns when they are complete. All processes that make it share the work, and a killed run goes on
+        where it stopped. It raises if the data has changed since, or if the maps give other results on a sample.
+        A map before it may drop a record by returning None, and a batched one may change the number of rows.
+
+        Args:
+            num_workers: how many processes read, map and encode. With `executor`, how many workers that has.
+            executor: does that work instead, such as a Dask client's `get_executor()`.
+            storage_options: for fsspec, if `path` is a URL.
+
+        Example:
+            >>> odd = ds.map(lambda record: record if record["label"] % 2 else None).cache("odd")
+            >>> next(iter(odd.batch(3)))["label"].tolist()
+            [1, 3, 5]
+        """
+        from .. import convert
+
+        self._refuse_after("cache", ("mix", *_BATCHING))
+        return self._with(source=convert.cached(self._pipeline, path, num_workers, executor, storage_options))
 
     # Order and batches
 

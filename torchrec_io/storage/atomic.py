@@ -13,7 +13,7 @@ from typing import Self
 def local_path(path: str | os.PathLike[str]) -> str:
     """The path that a writer was given, unless it is a URL."""
     if "://" in (spelled := os.path.expanduser(path)):
-        raise ValueError("records are written to local files; copy them to the store afterwards")
+        raise ValueError("this format is written to local files; copy them to the store afterwards")
     return spelled
 
 

@@ -62,7 +62,8 @@ class PendingSet(PendingFiles):
         def beside(patterns: Sequence[str]) -> set[str]:
             return listed.intersection(pattern.format(name) for name in names for pattern in patterns)
 
-        return names | beside(_CHECKSUMS) | {n for n in beside(_OFFSET_LISTS) if _lists_offsets(Path(self.folder, n))}
+        indexes = {name for name in beside(_OFFSET_LISTS) if _lists_offsets(Path(self.folder, name))}
+        return names | (checksums_of(names) & listed) | indexes
 
     def _listed(self) -> set[str]:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(self.folder) as it:
@@ -74,6 +75,11 @@ class PendingSet(PendingFiles):
         if not self._overwrite and (older := self._find_older(self._listed())):
             cause = f"an older set of that name exists; pass overwrite=True to replace it, or choose another name{note}"
             raise FileExistsError(errno.EEXIST, cause, os.path.join(self.folder, min(older)))
+
+
+def checksums_of(names: Collection[str]) -> set[str]:
+    """The names under which other programs keep checksums of these files."""
+    return {pattern.format(name) for name in names for pattern in _CHECKSUMS}
 
 
 def _lists_offsets(path: Path) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,13 @@ from isal import isal_zlib
 from ...columns.blobs import Blobs
 from ...storage.compression import WINDOW_BITS, open_plain
 from ...storage.datafile import DataFile
+from ...storage.paths import is_url
+from ...storage.remote import RemoteFile
 from ...storage.replacing import PendingSet
 from ...storage.runs import Runs
 from ...storage.spool import Extent, Spool
+from ...storage.stores import locate
+from ...storage.uploading import PendingUploads
 from . import framing
 
 
@@ -28,10 +32,21 @@ class Output:
     """
 
     def __init__(
-        self, paths: Sequence[str], names: Sequence[str], compression: str | None, overwrite: bool, total: int | None
+        self,
+        paths: Sequence[str],
+        names: Sequence[str],
+        compression: str | None,
+        overwrite: bool,
+        total: int | None,
+        storage_options: Mapping[str, object] | None = None,
     ) -> None:
-        paths, names = (list(map(os.path.abspath, given)) for given in (paths, names))
-        self.files = PendingSet(paths, overwrite, functools.partial(_older_files, names, paths))
+        self.files: PendingSet
+        if is_url(paths[0]):
+            find_older = functools.partial(_older_files, names, paths, options=storage_options)
+            self.files = PendingUploads(paths, overwrite, find_older, storage_options)
+        else:
+            paths, names = (list(map(os.path.abspath, given)) for given in (paths, names))
+            self.files = PendingSet(paths, overwrite, functools.partial(_older_files, names, paths))
         self._spool, self._compression, self._runs = Spool(self.files), compression, Runs(total or 0, len(paths))
         self._backlog = self.files.new_backlog() if total is None and len(paths) > 1 else None
         self._start(0)
@@ -64,6 +79,9 @@ class Output:
         while self._shard < shard:
             if self._stream:
                 self._append(self._stream.flush())
+            if isinstance(self.files, PendingUploads):
+                self._spool.wait()
+                self.files.send(self._shard)
             self._start(self._shard + 1)
 
     def _start(self, shard: int) -> None:
@@ -83,17 +101,17 @@ def would_replace(path: str, other: str) -> bool:
     return other in {os.path.realpath(os.path.join(folder, name)) for name in older}
 
 
-def _older_files(names: Sequence[str], paths: Sequence[str], listed: set[str]) -> set[str]:
+def _older_files(names: Sequence[str], paths: Sequence[str], listed: set[str], options: Any = None) -> set[str]:
     """A bare name, unless it is to be written, may be another kind of file, such as the text that is converted."""
     stems = {os.path.basename(name): name for name in names}
     is_shard = re.compile(rf"(?:{'|'.join(map(re.escape, stems))})-[0-9]{{5,}}-of-[0-9]{{5,}}").fullmatch
-    whole = {stem for stem in listed.intersection(stems) if stems[stem] in paths or _is_tfrecord(stems[stem])}
+    whole = {stem for stem in listed & stems.keys() if stems[stem] in paths or _is_tfrecord(stems[stem], options)}
     return whole.union(filter(is_shard, listed))
 
 
-def _is_tfrecord(path: str) -> bool:
+def _is_tfrecord(path: str, options: Any) -> bool:
     try:
-        file = DataFile.at(path)
+        file = RemoteFile.of(locate(path, options or {})) if is_url(path) else DataFile.at(path)
         with open_plain(file, framing.detect_compression(file)) as stream:
             start = stream.read(framing.HEADER)
     except (OSError, ValueError):

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._native.memory import as_bytes, with_slack
 from ...columns.codecs import protos, tensor_proto
-from ...columns.column import offsets_of
+from ...columns.column import Column, offsets_of
 from ...columns.values import as_array, is_bfloat16, is_tensor
 from .encode import ABSENT, BYTES, FIELDS, FLOATS, INTEGERS, NO_KIND, STEPS, Cells, encode_steps
 
@@ -161,7 +161,9 @@ def reduce_column(column: Any) -> tuple[Cells, str] | None:
     """A whole column's cells and type, if it is simple enough not to go value by value."""
     if is_tensor(column) and not is_bfloat16(column):
         column = as_array(column)
-    if isinstance(column, np.ndarray) and column.dtype != object and not np.ma.is_masked(column):
+    if isinstance(column, Column):
+        values, ndim, lengths = column.values, column.values.ndim, column.lengths()
+    elif isinstance(column, np.ndarray) and column.dtype != object and not np.ma.is_masked(column):
         values, ndim, lengths = np.asarray(column), column.ndim - 1, np.full(len(column), column.size // len(column))
     elif (kinds := set(map(type, column))) in ({bytes}, {str}):
         if len(column[0]) > _LARGE_VALUE:  # As records they are encoded a block at a time, which stays in cache.

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ..._native.memory import SLACK
 from ...columns.blobs import Blobs
+from ...columns.column import Column
 from ...columns.values import advice_on_record
 from ...errors import RowError
 from .encode import PAYLOAD, Cells, encode_columns, encode_rows
+from .framing import MAX_PAYLOAD
 from .reduce import MISFITS, SCALARS, reduce, reduce_column
 
 _BLOCK_BYTES = 2 << 20
@@ -90,6 +93,11 @@ class RecordBuffer:
         self._types.update({name: kind for name, (_, kind) in reduced.items()})
         return encode_columns({name: cells for name, (cells, _) in reduced.items()})
 
+    def learn_types(self, types: Mapping[str, str]) -> None:
+        """Those of records that were encoded elsewhere."""
+        for name, found in types.items():
+            self._learn_type(name, found)
+
     def take(self) -> Iterator[Blobs]:
         """The payloads of the records that wait, a block at a time."""
         names, forms = zip(*self._keys)
@@ -106,17 +114,36 @@ class RecordBuffer:
         """Check a value that is unlike the last of its name, and give its key."""
         if not _is_name(name):
             raise RowError(len(self), f"feature names must be str that UTF-8 can spell, not {name!r}")
-        if found and (known := self._types.setdefault(name, found)) != found:
-            cause = f"is {found} here but {known} in earlier records, and no reader could give it one type"
-            raise RowError(len(self), cause, name)
+        self._learn_type(name, found)
         key = self._keys.setdefault((name, form), len(self._keys))
         self._last[name] = (kind, key, SCALARS[kind], found) if kind in SCALARS else (None, key, form, found)
         return key
+
+    def _learn_type(self, name: str, found: str | None) -> None:
+        if found and (known := self._types.setdefault(name, found)) != found:
+            cause = f"is {found} here but {known} in earlier records, and no reader could give it one type"
+            raise RowError(len(self), cause, name)
 
     def _go_back(self, records: int, types: int) -> None:
         del self._bounds[records + 1 :], self._parts[self._bounds[-1] :], self._cell_keys[self._bounds[-1] :]
         self._types = dict(itertools.islice(self._types.items(), types))
         self._last.clear()
+
+
+def encode_block(given: Mapping[str, Any] | list[Any]) -> tuple[list[Blobs], dict[str, str]]:
+    """The payloads of some columns or records, in no more memory than they need, and the type of each feature."""
+    rows = RecordBuffer()
+    if isinstance(given, Mapping) and given and (whole := rows.encode_columns(given)):
+        blocks = [whole]
+    else:
+        if isinstance(given, Mapping):
+            lists = (column.rows() if isinstance(column, Column) else column for column in given.values())
+            given = [dict(zip(given, row)) for row in zip(*lists)]
+        rows.add_all(given)
+        blocks = list(rows.take())
+    for row in np.flatnonzero(np.concatenate([[], *(b.stops - b.starts for b in blocks)]) > MAX_PAYLOAD)[:1]:
+        raise RowError(row, f"the record has more than the {MAX_PAYLOAD} bytes that are allowed")
+    return [Blobs(block.buffer[: block.stops[-1] + SLACK], block.starts, block.stops) for block in blocks], rows._types
 
 
 def _payload(record: Any) -> bytes:

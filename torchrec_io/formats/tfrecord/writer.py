@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..._support.arguments import whole_number
 from ...columns.blobs import Blobs
+from ...columns.unpadding import Side, Unpadder
 from ...columns.values import check_yields_records
 from ...errors import Place, RecordError, RowError, SchemaError
-from ...storage.atomic import local_path
 from ...storage.compression import WINDOW_BITS
-from ...storage.paths import shard_names
+from ...storage.folders import spelling
+from ...storage.paths import is_url, shard_names
+from ...storage.remote import shown
 from ...storage.writer import Writer
 from . import framing
 from .output import Output
@@ -37,12 +39,14 @@ class TFRecordWriter(Writer):
     Threads may share a writer. In any other process it raises.
 
     Args:
+        path: a path or a URL.
         shards: with more than 1, `path-00000-of-0000N` and so on each get a consecutive run of the records, so that
             `path@N` reads them in the order written.
         compression: None, `"gzip"` or `"zlib"`.
         overwrite: replace the files of an earlier run, whatever its count of shards, all at once.
         expected_records: lets records go straight to their shards, where otherwise they wait in an uncompressed hidden
             file until `close`. A wrong count only makes the shards uneven.
+        storage_options: for fsspec, if `path` is a URL.
 
     Example:
         >>> with rio.TFRecordWriter("new.tfrecord") as writer:
@@ -59,19 +63,22 @@ class TFRecordWriter(Writer):
         *,
         overwrite: bool = False,
         expected_records: int | None = None,
+        storage_options: Mapping[str, object] | None = None,
     ) -> None:
-        self.path = local_path(path)
+        self.path = spelling(path)
+        self._title = shown(self.path) if is_url(self.path) else self.path
         compression = compression.lower() if isinstance(compression, str) else compression
         if compression not in (None, "", *WINDOW_BITS):
             raise ValueError(f"compression must be None, 'gzip' or 'zlib', not {compression!r}")
         self.paths = [self.path] if whole_number(shards, "shards", 1) == 1 else shard_names(self.path, shards)
         total = None if expected_records is None else whole_number(expected_records, "expected_records")
-        self._output = Output(self.paths, self._names(), compression, overwrite, total)
-        super().__init__(self.path, self._output.files)
-        warning = f"the writer of {self._files.paths[0]!r} was never closed, so the file was not made"
+        self._output = Output(self.paths, self._names(), compression, overwrite, total, storage_options)
+        super().__init__(self._title, self._output.files)
+        first = shown(self.paths[0]) if is_url(self.path) else self._files.paths[0]
+        warning = f"the writer of {first!r} was never closed, so the file was not made"
         self._warnings_if_dropped.append(f"{warning}; use it in a `with` block")
         self.num_records = self._flushed = 0
-        self._rows = RecordBuffer()
+        self._rows, self._unpadded = RecordBuffer(), Unpadder()
 
     def write(self, record: Record) -> None:
         """Write a dict, a protobuf message or bytes. A record that is refused leaves the writer as it was."""
@@ -88,8 +95,17 @@ class TFRecordWriter(Writer):
         finally:
             self._turn.release()
 
-    def write_batch(self, columns: Mapping[str, Any] | Iterable[Record]) -> None:
-        """Write many records, as a dict of equally long arrays or lists, or as a list of records. All or none."""
+    def write_batch(self, columns: Mapping[str, Any] | Iterable[Record], *, padding: Side | None = "auto") -> None:
+        """Write many records, as a dict of equally long arrays or lists, or as a list of records. All or none.
+
+        One of our padded batches is written as its records: without the padding, and without the keys that batching
+        added. It is known by a tensor `x_length` beside `x`.
+
+        Args:
+            padding: the side on which the batch is padded, if its values may not tell. None stores every key as it is.
+        """
+        if padding not in ("auto", "right", "left", None):
+            raise ValueError(f"padding must be 'auto', 'right', 'left' or None, not {padding!r}")
         with self._turn:
             if not self._files.is_open:
                 raise self._not_open()
@@ -97,6 +113,10 @@ class TFRecordWriter(Writer):
                 raise TypeError("write_batch takes a dict of columns or a list of records; use write for one record")
             check_yields_records(columns, "write_batch")
             if isinstance(columns, Mapping):
+                try:
+                    columns = self._unpadded(columns, padding) if padding else columns
+                except RowError as error:
+                    raise error.at(Place(self._title, self.num_records)) from None
                 if self._common_length(columns) > _FEW_RECORDS and (payloads := self._rows.encode_columns(columns)):
                     self._flush(payloads)
                     self.num_records += len(payloads)
@@ -118,6 +138,13 @@ class TFRecordWriter(Writer):
             elif not self._files.is_published:
                 raise self._not_open()
 
+    def _write_encoded(self, payloads: list[Blobs], types: Mapping[str, str]) -> None:
+        """Write what `encode_block` gave. Raises `RowError` if a feature had another type before."""
+        with self._turn:
+            self._rows.learn_types(types)
+            self._flush(*payloads)
+            self.num_records += sum(map(len, payloads))
+
     def _finish(self) -> None:
         self.close()
 
@@ -127,18 +154,18 @@ class TFRecordWriter(Writer):
 
     def _not_open(self) -> ValueError:
         outcome = "is closed" if self._files.is_published else "failed earlier and made no file"
-        return ValueError(f"the writer of {self.path!r} {outcome}")
+        return ValueError(f"the writer of {self._title!r} {outcome}")
 
     def _refusal(self, error: RowError) -> RecordError:
-        return error.at(Place(self.path, self._flushed + error.row))
+        return error.at(Place(self._title, self._flushed + error.row))
 
     def _common_length(self, columns: Mapping[str, Any]) -> int:
         for name, column in columns.items():
             if isinstance(column, str | bytes) or not hasattr(column, "__len__") or getattr(column, "ndim", 1) == 0:
-                raise SchemaError("is not a column with a value for each record", Place(self.path), name)
+                raise SchemaError("is not a column with a value for each record", Place(self._title), name)
         lengths = {name: len(column) for name, column in columns.items()}
         if len(set(lengths.values())) > 1:
-            raise SchemaError(f"the columns differ in length: {lengths}", Place(self.path))
+            raise SchemaError(f"the columns differ in length: {lengths}", Place(self._title))
         return max(lengths.values(), default=0)
 
     def _flush(self, *more: Blobs) -> None:
