@@ -228,12 +228,11 @@ def as_rank(rank, folder, path, options):
 
 @pytest.mark.parametrize("store", ["folder", "s3"])
 def test_two_ranks_share_the_work(store, tmp_path, request):
-    numbered(tmp_path / "in", 160)
+    numbered(tmp_path / "in", 160).cache(tmp_path / "warm")
     where = (tmp_path / "kept", None)
     if store == "s3":
         where = (f"{request.getfixturevalue('bucket')}/kept", request.getfixturevalue("s3_options"))
-    context = multiprocessing.get_context("forkserver")
-    ranks = [context.Process(target=as_rank, args=(rank, tmp_path, *where)) for rank in range(2)]
+    ranks = [FORK.Process(target=as_rank, args=(rank, tmp_path, *where)) for rank in range(2)]
     for step in ("start", "join"):
         for rank in ranks:
             getattr(rank, step)()

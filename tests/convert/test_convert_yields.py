@@ -7,6 +7,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
+import torch
 from support import all_ids, numbered, plain
 from test_convert_datasets import FORMATS, assert_same, awkward
 
@@ -175,8 +176,6 @@ def test_packed_batches_keep_their_rows_and_fillers_are_left_out(tmp_path):
 
 
 def test_lengths_that_are_data_are_kept(tmp_path):
-    import torch
-
     own = {"x": torch.tensor([[1, 2, 3], [4, 5, 6]]), "x_length": torch.tensor([1, 2])}
     padded = {"x": torch.tensor([[1, 0], [4, 5]]), "x_length": torch.tensor([1, 2])}
     for batch, padding in (own, "auto"), (padded, None), ({n: v.numpy() for n, v in padded.items()}, "auto"):

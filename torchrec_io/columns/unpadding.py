@@ -69,7 +69,9 @@ class Unpadder:
             for level in reversed(levels):
                 rows = [rows[a:b] for a, b in itertools.pairwise(columns[level].tolist())]  # type: ignore[index]
             if "shape" in sides and len(levels) == 1:
-                rows = [row[tuple(map(slice, shape))] for row, shape in zip(rows or (), sides["shape"].tolist())]
+                axis, shapes = int((sides["shape"] == lengths[:, None]).all(axis=0).argmax()), sides["shape"].tolist()
+                moved = (np.moveaxis(as_array(row), 0, axis) for row in rows or ())
+                rows = [row[tuple(map(slice, shape))] for row, shape in zip(moved, shapes)]
         elif getattr(values, "ndim", 0) > 1 and len(values) == len(lengths):
             used.pop("offsets", None)
             rows = self._cut(name, values, lengths, sides, side)
