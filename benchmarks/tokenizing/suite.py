@@ -33,7 +33,9 @@ def read() -> None:
         ours = {"batches": run(None, "read", scratch)}
         peers = {
             "datasets": run("datasets", "read", scratch, way="collator", workers=CORES),
-            "datasets, from Arrow": best(*(run("datasets", "read", scratch, way="arrow", workers=n) for n in (0, CORES))),
+            "datasets, from Arrow": best(
+                *(run("datasets", "read", scratch, way="arrow", workers=n) for n in (0, CORES))
+            ),
         }
     compare("reading tokens, shuffled and padded", ours, peers)
 

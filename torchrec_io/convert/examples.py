@@ -11,7 +11,7 @@ import numpy as np
 from ..columns.blobs import Blobs
 from ..columns.column import Column
 from ..columns.typed import typed
-from ..errors import Place, RowError, SchemaError
+from ..errors import RowError
 from ..features import Feature
 from ..formats.tfrecord.reduce import is_listed
 from ..formats.tfrecord.rows import encode_block
@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
     """What became of one task.
 
     Attributes:
-        size: how many records it read.
+        size, first: how many records it read, and the number of the first.
         types: as the writer tells them apart.
         features: how each is stored.
         missing: the features that some row lacks, though no schema said that it might.
@@ -36,7 +36,7 @@ class Encoded(NamedTuple):
 
     payloads: list[Blobs]
     size: int
-    place: Place | None
+    first: int
     types: dict[str, str]
     features: Guesses
     missing: set[str]
@@ -58,7 +58,7 @@ class AsWritten(NamedTuple):
             given = {name: _for_example(column, found[name].feature) for name, column in columns.items()}
             is_raw = bool(columns) and known == PAYLOADS and not columns["record"].loose
             payloads, types = encode_block(columns["record"].rows() if is_raw else given)
-        return Encoded(payloads, self.reader.size(task), self.reader.place(task), types, found, missing_in(columns))
+        return Encoded(payloads, self.reader.size(task), self.reader.number(task), types, found, missing_in(columns))
 
 
 class AsDeclared(NamedTuple):
@@ -69,15 +69,15 @@ class AsDeclared(NamedTuple):
 
     def __call__(self, task: Any) -> Encoded:
         columns = self.reader.read(task)
-        check_keys(columns, self.features, self.reader.place(task))
         missing, given = missing_in(columns), {}
         with self.reader.placing(task, columns):
+            check_keys(columns, self.features)
             for name, feature in self.features.items() if columns else ():
                 if (column := columns[name]).loose:
                     column = _typed(column, replace(feature, optional=name in missing), name)
                 given[name] = _for_example(column, feature)
             payloads, types = encode_block(given)
-        return Encoded(payloads, self.reader.size(task), None, types, Guesses(), missing)
+        return Encoded(payloads, self.reader.size(task), self.reader.number(task), types, Guesses(), missing)
 
 
 def _typed(column: Column, feature: Feature, name: str) -> Column:
@@ -91,10 +91,9 @@ def _typed(column: Column, feature: Feature, name: str) -> Column:
         raise RowError(error.row, f"{error.cause}. {advice} of those; map(features=...) sets another", name) from None
 
 
-def check_keys(found: Mapping[str, Any], expected: Mapping[str, Any], place: Place | None) -> None:
+def check_keys(found: Mapping[str, Any], expected: Mapping[str, Any]) -> None:
     if found and expected and found.keys() != expected.keys():
-        cause = f"this record or one soon after it has the keys {list(found)}, but the first has {list(expected)}"
-        raise SchemaError(cause, place)
+        raise RowError(0, f"it or a record near it has the keys {list(found)}, but the first has {list(expected)}")
 
 
 def shaped(guess: Guess, column: Column) -> Feature:

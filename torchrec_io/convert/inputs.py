@@ -47,8 +47,12 @@ class Reader(ABC):
         """The rows of a task, or no column if it has none."""
 
     @abstractmethod
-    def place(self, task: Any, row: int | None = None) -> Place | None:
-        """Where a task's first record is from, or that of a row if each record has given one."""
+    def number(self, task: Any, row: int = 0) -> int:
+        """That of one of a task's records."""
+
+    @abstractmethod
+    def place(self, number: int) -> Place | None:
+        """Where a record is from. It may take long to find out."""
 
     @abstractmethod
     def size(self, task: Any) -> int:
@@ -65,9 +69,9 @@ class Reader(ABC):
             yield
         except RowError as error:
             if count_of(columns) == self.size(task):
-                raise error.at(self.place(task, error.row)) from None
+                raise error.at(self.place(self.number(task, error.row))) from None
             cause = f"{error.cause} (in row {error.row} of what was made from this record and those after it)"
-            raise error.kind(cause, self.place(task), error.feature) from None
+            raise error.kind(cause, self.place(self.number(task)), error.feature) from None
 
 
 class Block(NamedTuple):
@@ -97,8 +101,11 @@ class Records(Reader):
         back = order[np.arange(count) * len(order) // max(count, 1)].argsort(kind="stable")
         return {name: column.take(back) for name, column in columns.items()}
 
-    def place(self, task: Any, row: int | None = None) -> Place | None:
-        return self.source.place(int(task.ids[row or 0]))
+    def number(self, task: Any, row: int = 0) -> int:
+        return int(task.ids[row])
+
+    def place(self, number: int) -> Place | None:
+        return self.source.place(number)
 
     def size(self, task: Any) -> int:
         return len(task.ids)
@@ -169,11 +176,14 @@ class Dicts(Reader):
         with self.placing(task, {WHOLE: Column(objects(task.records))}):
             _check_dicts(task.records)
         if not (columns := _columns_of(task.records)):
-            raise SchemaError("the record has no features", self.place(task))
+            raise SchemaError("the record has no features", self.place(task.first))
         return columns
 
-    def place(self, task: Chunk, row: int | None = None) -> Place:
-        return Place("the iterable", task.first + (row or 0))
+    def number(self, task: Chunk, row: int = 0) -> int:
+        return task.first + row
+
+    def place(self, number: int) -> Place:
+        return Place("the iterable", number)
 
     def size(self, task: Chunk) -> int:
         return len(task.records)
@@ -240,7 +250,8 @@ def block_size(reader: Records, made_bytes: float | None = None) -> int:
     if not len(source):
         return 1
     if not _has_steps(source):
-        return next(source.spans(len(source), 1 if made_bytes is None else min(PARTS, -(-len(source) // 16)))).stop
+        parts = 1 if made_bytes is None else min(PARTS, -(-len(source) // _LEAST_MAPPED))
+        return next(source.spans(len(source), parts)).stop
     made = size_of(reader.read(block_of(0, 1))) if made_bytes is None else made_bytes
     wanted = min(max(-(-len(source) // PARTS), _LEAST_MAPPED), _MOST_MAPPED)
     return max(int(min(wanted, _READ_BYTES / source.layout.record_size, _MADE_BYTES / max(made, 1))), 1)

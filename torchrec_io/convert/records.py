@@ -89,16 +89,15 @@ def to_tfrecord(
     options: dict[str, Any] = {"overwrite": overwrite, "expected_records": count, "storage_options": storage_options}
     with TFRecordWriter(path, shards, compression, **options) as writer, _results(given, workers, encode) as results:
         for encoded in results:
-            if reader.has_same_keys:
-                check_keys(encoded.features, found, encoded.place)
+            try:
+                check_keys(encoded.features, found if reader.has_same_keys else {})
+                writer._write_encoded(encoded.payloads, encoded.types)
+            except RowError as error:
+                raise error.at(reader.place(encoded.first)) from None
             missing |= encoded.missing | (
                 found.keys() ^ encoded.features.keys() if found and encoded.features else set()
             )
             found.add(encoded.features)
-            try:
-                writer._write_encoded(encoded.payloads, encoded.types)
-            except RowError as error:
-                raise error.at(encoded.place) from None
     if source and (payloads or not found):
         features = {name: one if payloads else in_example(one) for name, one in source.features.items()}
     else:
@@ -225,8 +224,8 @@ class _AsRows(NamedTuple):
 
     def __call__(self, task: Any) -> _Rows:
         columns = self.reader.read(task)
-        check_keys(columns, self.stored, self.reader.place(task))
         with self.reader.placing(task, columns):
+            check_keys(columns, self.stored)
             return _Rows(_as_rows(columns, self.stored), self.reader.size(task))
 
 
