@@ -19,6 +19,7 @@ from test_convert_datasets import assert_same, awkward
 import torchrec_io as rio
 from torchrec_io import Feature
 from torchrec_io.storage import claims
+from torchrec_io.storage.folders import folder_at
 
 FORK = multiprocessing.get_context("fork")
 
@@ -128,6 +129,7 @@ def test_no_records(tmp_path):
         lambda ds: ds.map(lambda record: {"v": np.float32(record["id"] / 3)}),
         lambda ds: ds.map(lambda record: {"w": record["id"] / 3}),
         lambda ds: ds.map(lambda record: {"v": record["id"] / 3} if record["id"] % 2 else None),
+        lambda ds: ds.map(lambda record: {"v": record["id"] / 3}, features={"v": Feature("float64", optional=True)}),
         lambda ds: ds.slice(1).map(lambda record: {"v": record["id"] / 3}),
     ],
 )
@@ -248,6 +250,19 @@ def test_the_lease_of_a_dead_process_is_taken_over(tmp_path, monkeypatch):
     store.pipe(f"{url}/{claims.LEASE}1", b"gone")
     assert plain(list(numbered(tmp_path / "in", 40).map(doubled).cache(url))) == expected(40)
     assert not [name for name in store.ls(url, detail=False) if "lease" in name or name.endswith(".part")]
+
+
+def test_the_lease_of_a_live_process_is_not(monkeypatch):
+    monkeypatch.setattr(claims, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(claims, "RENEWAL_SECONDS", 0.01)
+    folder = folder_at(f"memory://{uuid.uuid4().hex}", None)
+    with claims.claims_in(folder) as holder, claims.claims_in(folder) as other:
+        assert holder.take(0)
+        holder.keep()
+        for _ in range(2):
+            assert not other.take(0)
+            time.sleep(0.6)
+    assert not folder.names()
 
 
 def test_tensorflow_reads_the_shards(tmp_path, oracle):

@@ -67,7 +67,7 @@ class Unpadder:
                 levels.append(used.setdefault(key, key))
             rows = values
             for level in reversed(levels):
-                rows = [rows[a:b] for a, b in itertools.pairwise(columns[level].tolist())]  # type: ignore[index]
+                rows = [rows[a:b] for a, b in itertools.pairwise(columns[level].tolist())]
             if "shape" in sides and len(levels) == 1:
                 axis, shapes = int((sides["shape"] == lengths[:, None]).all(axis=0).argmax()), sides["shape"].tolist()
                 moved = (np.moveaxis(as_array(row), 0, axis) for row in rows or ())
@@ -148,4 +148,4 @@ class _Keys:
 
 
 def _count(column: Any) -> int | None:
-    return len(column) if isinstance(column, list) or getattr(column, "ndim", 0) else None
+    return len(column) if isinstance(column, list) or np.ndim(column) else None

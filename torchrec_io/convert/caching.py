@@ -31,7 +31,7 @@ from .examples import AsDeclared, Encoded, in_cache, shaped
 from .inputs import PARTS, Block, Records, block_of, block_size, size_of, threads_for
 from .manifest import Manifest
 from .results import Guess, Guesses
-from .sample import difference, sample_ids, summary_of
+from .sample import Summary, difference, sample_ids, summary_of
 from .sifting import sifted
 from .workers import Spread, Workers
 
@@ -117,7 +117,7 @@ class _Cache:
         if fresh and fresh.sample_ids == manifest.sample_ids:
             sample = fresh.sample
         else:
-            sample = summary_of(self._read(manifest.sample_ids))
+            sample = self._summary(self._read(manifest.sample_ids))
         if found := difference(manifest.sample, sample):
             cause = f"a sample of the records now has {found}, so a map or the features were edited, or a map is random"
             raise self._stale(cause, " A random map belongs after cache().")
@@ -139,12 +139,15 @@ class _Cache:
     def _read(self, ids: list[int]) -> Columns:
         return self._reader.read(Block(np.array(ids), np.array(ids))) if ids else {}
 
+    def _summary(self, columns: Columns) -> Summary:
+        return summary_of(columns, self._reader.known(columns))
+
     def _planned(self) -> Manifest:
         """Every process works out the same."""
         source = self._reader.source
         ids = sample_ids(len(source))
-        sample = summary_of(columns := self._read(ids))
-        if source.has_maps and (found := difference(sample, summary_of(self._read(ids)))):
+        sample = self._summary(columns := self._read(ids))
+        if source.has_maps and (found := difference(sample, self._summary(self._read(ids)))):
             raise ValueError(f"a map before cache() is random, since a second run gives {found}, and {_RANDOM}")
         made = size_of(columns) / max(len(ids), 1)
         block = block_size(self._reader, made)
@@ -172,6 +175,7 @@ class _Cache:
         while not folder.has(MANIFEST) and not claims.take(number):
             time.sleep(claims.pause)
         if not folder.has(MANIFEST):
+            claims.keep()
             listed, features = folder.names(), dict(plan.features)
             for place, name in enumerate(features):
                 if f"{_MISSING}{plan.key}-{place}" in listed:
@@ -266,7 +270,7 @@ class _Writing:
                     self._folder.add(f"{_MISSING}{self._manifest.key}-{list(self._manifest.features).index(name)}", [])
                 self._missing |= encoded.missing
                 yield from (framing.frame(payloads).data for payloads in encoded.payloads)
-                self._claims.renew()
+                self._claims.keep()
                 self._progress.update(encoded.size)
 
         self._folder.add(self._names[shard], pieces())

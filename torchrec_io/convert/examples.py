@@ -85,7 +85,11 @@ def _typed(column: Column, feature: Feature, name: str) -> Column:
         found = Guesses.of({name: column}, {}, "float64")[name].feature.numpy_dtype
         if found.kind == feature.numpy_dtype.kind == "f" and found.itemsize > feature.numpy_dtype.itemsize:
             raise RowError(0, f"holds {found}, but {feature.dtype} is expected")
-        return typed(values_of(column), feature, name)
+        values = values_of(column)
+        for row, value in enumerate(values) if np.ma.MaskedArray in set(map(type, values)) else ():
+            if np.ma.is_masked(value):
+                raise RowError(row, "is an array with masked values, which cannot be stored")
+        return typed(values, feature, name)
     except RowError as error:
         advice = "A map's result has the type of its first value, which must be numbers, strings, or lists or arrays"
         raise RowError(error.row, f"{error.cause}. {advice} of those; map(features=...) sets another", name) from None

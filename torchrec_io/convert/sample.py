@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..columns.column import Column, Columns
+from ..features import Feature
 from ..plan.permute import key_of, permute
 from .results import values_of
 
@@ -25,9 +27,9 @@ def sample_ids(count: int) -> list[int]:
     return sorted({0, count - 1, *permute(np.arange(size), count, key_of("sample")).tolist()}) if count else []
 
 
-def summary_of(columns: Columns) -> Summary:
+def summary_of(columns: Columns, known: Mapping[str, Feature]) -> Summary:
     """For each feature, a digest of its types, shapes and exact values, and sums of its floats as JSON values."""
-    return {name: _summary(column) for name, column in columns.items()}
+    return {name: _summary(column, None if column.loose else known[name]) for name, column in columns.items()}
 
 
 def difference(old: Summary, new: Summary) -> str | None:
@@ -44,7 +46,7 @@ def _is_close(ours: list[float], theirs: list[float]) -> bool:
     return ours[:2] == theirs[:2] or all(abs(a - b) <= ours[2] for a, b in zip(ours[:2], theirs[:2]))
 
 
-def _summary(column: Column) -> dict[str, Any]:
+def _summary(column: Column, feature: Feature | None) -> dict[str, Any]:
     digest, sums = hashlib.sha256(), list[list[float]]()
 
     def add(value: Any) -> None:
@@ -77,4 +79,5 @@ def _summary(column: Column) -> dict[str, Any]:
             total, magnitude = (number if math.isfinite(number) else 0.0 for number in found)
             sums.append([total, magnitude, magnitude * _ROUNDING.get(floats[0].itemsize, 0)])
     add(column.present)
+    add(repr(feature and (feature.dtype, feature.shape, feature.optional, feature.default, feature.length)))
     return {"digest": digest.hexdigest()[:16], "sums": sums}

@@ -9,6 +9,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -28,8 +29,8 @@ class Claims(Protocol):
     def take(self, number: int) -> bool:
         """Whether the file is now this process's to make."""
 
-    def renew(self) -> None:
-        """Show that this process is still at work."""
+    def keep(self) -> None:
+        """From now on, show that this process is alive. That may start a thread, so workers should be forked first."""
 
     def release(self, number: int) -> None: ...
 
@@ -58,7 +59,7 @@ class _Locks:
             return error.errno not in (errno.EACCES, errno.EAGAIN)  # Any other means a file system without locks.
         return True
 
-    def renew(self) -> None:
+    def keep(self) -> None:
         pass
 
     def release(self, number: int) -> None:
@@ -78,7 +79,8 @@ class _Leases:
     pause = 0.5
 
     def __init__(self, folder: RemoteFolder) -> None:
-        self._folder, self._renewed = folder, time.monotonic()
+        self._folder, self._lock, self._closed = folder, threading.Lock(), threading.Event()
+        self._keeper = threading.Thread(target=self._renew, name="torchrec_io", daemon=True)
         self._held: set[int] = set()
         self._seen: dict[int, tuple[bytes, float]] = {}
 
@@ -93,20 +95,29 @@ class _Leases:
         self._held.add(number)
         return True
 
-    def renew(self) -> None:
-        if time.monotonic() - self._renewed > RENEWAL_SECONDS:
-            for number in self._held:
-                self._write(number)
-            self._renewed = time.monotonic()
+    def keep(self) -> None:
+        if not self._keeper.ident:
+            self._keeper.start()
 
     def release(self, number: int) -> None:
-        self._held.discard(number)
+        with self._lock:
+            self._held.discard(number)
         self._folder.remove(f"{LEASE}{number}")
 
     def close(self) -> None:
+        self._closed.set()
         with contextlib.suppress(OSError):
             for number in list(self._held):
                 self.release(number)
+        if self._keeper.ident:
+            self._keeper.join()
+
+    def _renew(self) -> None:
+        while not self._closed.wait(RENEWAL_SECONDS):
+            for number in list(self._held):
+                with self._lock, contextlib.suppress(OSError):
+                    if number in self._held:
+                        self._write(number)
 
     def _write(self, number: int) -> bytes:
         self._folder.write(f"{LEASE}{number}", token := uuid.uuid4().hex.encode())
