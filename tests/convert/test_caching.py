@@ -163,6 +163,14 @@ def test_a_result_of_another_type_names_its_record(later, tmp_path):
     assert not (tmp_path / "kept" / "cache.json").exists()
 
 
+def test_a_map_that_cannot_be_stored_can_be_mended(tmp_path):
+    data = numbered(tmp_path / "in", 20)
+    with pytest.raises(rio.SchemaError, match="holds a dict"):
+        data.map(lambda record: {"all": record}).cache(tmp_path / "kept")
+    assert plain(list(data.map(doubled).cache(tmp_path / "kept"))) == expected(20)
+    assert [path.suffix for path in (tmp_path / "kept").glob(".*")] == [".index"]
+
+
 @pytest.mark.parametrize("name", ["notes.txt", "cache.json"])
 def test_files_of_others_are_left_alone(name, tmp_path):
     data = numbered(tmp_path / "in", 4)

@@ -81,6 +81,10 @@ def _own_start(pipeline: Pipeline) -> float:
     return 0
 
 
+def _block(ids: list[int]) -> Block:
+    return Block(np.array(ids, np.int64), np.array(ids, np.int64))
+
+
 class _Cache:
     def __init__(self, folder: Folder, reader: Records, storage_options: Mapping[str, object] | None) -> None:
         self._folder, self._reader, self._options = folder, reader, storage_options
@@ -128,7 +132,7 @@ class _Cache:
         return ValueError(f"the cache at {self._folder.title!r} is stale: {cause}. {fix}{more}")
 
     def _stored(self) -> Manifest | None:
-        for name in (MANIFEST, _PLAN):
+        for name in (MANIFEST, _PLAN, MANIFEST):  # Another process may complete it meanwhile.
             if (data := self._folder.read(name)) is not None:
                 if not (manifest := Manifest.loads(data)):
                     cause = f"its {name} is damaged, or is not from this version of cache(); give a new or empty folder"
@@ -137,13 +141,13 @@ class _Cache:
         return None
 
     def _read(self, ids: list[int]) -> Columns:
-        return self._reader.read(Block(np.array(ids), np.array(ids))) if ids else {}
+        return self._reader.read(_block(ids)) if ids else {}
 
     def _summary(self, columns: Columns) -> Summary:
         return summary_of(columns, self._reader.known(columns))
 
     def _planned(self) -> Manifest:
-        """Every process works out the same."""
+        """Every process works out the same. It raises if the sample cannot be stored, and so leaves no trace."""
         source = self._reader.source
         ids = sample_ids(len(source))
         sample = self._summary(columns := self._read(ids))
@@ -161,6 +165,7 @@ class _Cache:
         for name in features:
             if not isinstance(name, str):
                 raise SchemaError(f"feature names must be str, not {name!r}", source.place(0))
+        AsDeclared(self._reader, features).encoded(_block(ids), columns)
         exact = [(name, one["digest"]) for name, one in sample.items()]
         key = digest(source.fingerprint, block, per_shard, features, exact)[:8]
         return Manifest(key, source.fingerprint, len(source), block, per_shard, features, ids, sample)
@@ -189,9 +194,10 @@ class _Cache:
         return manifest
 
     def _tidy(self, manifest: Manifest) -> None:
-        """Remove what killed runs have left. Nobody needs a claim any more."""
+        """Remove what served the writing, and what killed runs have left."""
         own = rf"\.(cache-{manifest.key}-\d+-of-\d+\.tfrecord|cache\.json|\.cache\..*)\.[0-9a-f]{{8}}\.part"
-        is_left = re.compile(rf"{own}|{re.escape(LEASE)}\d+|{re.escape(LOCK)}").fullmatch
+        numbered = rf"({re.escape(LEASE)}|{re.escape(_MISSING)}{manifest.key}-)\d+"
+        is_left = re.compile("|".join([own, numbered, re.escape(LOCK), re.escape(_PLAN)])).fullmatch
         with contextlib.suppress(OSError):
             for name in filter(is_left, self._folder.names()):
                 self._folder.remove(name)

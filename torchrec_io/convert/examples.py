@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
     """What became of one task.
 
     Attributes:
-        size, first: how many records it read, and the number of the first.
+        size, first: how many records it read, and for `AsWritten` the number of the first.
         types: as the writer tells them apart.
         features: how each is stored.
         missing: the features that some row lacks, though no schema said that it might.
@@ -68,7 +68,9 @@ class AsDeclared(NamedTuple):
     features: Mapping[str, Feature]
 
     def __call__(self, task: Any) -> Encoded:
-        columns = self.reader.read(task)
+        return self.encoded(task, self.reader.read(task))
+
+    def encoded(self, task: Any, columns: Columns) -> Encoded:
         missing, given = missing_in(columns), {}
         with self.reader.placing(task, columns):
             check_keys(columns, self.features)
@@ -77,7 +79,7 @@ class AsDeclared(NamedTuple):
                     column = _typed(column, replace(feature, optional=name in missing), name)
                 given[name] = _for_example(column, feature)
             payloads, types = encode_block(given)
-        return Encoded(payloads, self.reader.size(task), self.reader.number(task), types, Guesses(), missing)
+        return Encoded(payloads, self.reader.size(task), 0, types, Guesses(), missing)
 
 
 def _typed(column: Column, feature: Feature, name: str) -> Column:
