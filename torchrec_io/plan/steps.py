@@ -119,7 +119,15 @@ class SplitSteps:
 
     ROWS = 1 << 22
 
-    def __init__(self, total: int | None, tail: int, origin: int, share: Share, multiple: int, sizes: Callable[[np.ndarray], np.ndarray]) -> None:
+    def __init__(
+        self,
+        total: int | None,
+        tail: int,
+        origin: int,
+        share: Share,
+        multiple: int,
+        sizes: Callable[[np.ndarray], np.ndarray],
+    ) -> None:
         self._total, self._origin, self._share, self._sizes = total, origin, share, sizes
         self._first, self._regular, self.repeated = origin // self.ROWS, 1 << 62, 0
         self.count: int | None = None

@@ -115,7 +115,7 @@ class Inflater:
             raise self._error("is cut short")
         keep = (
             self._point.stored
-            if 0 <= self._point.stored - self._base and len(self._held) < _MOST_REQUEST * 2
+            if self._point.stored - self._base >= 0 and len(self._held) < _MOST_REQUEST * 2
             else self._at
         )
         del self._held[: keep - self._base]
