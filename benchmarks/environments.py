@@ -23,6 +23,7 @@ REQUIREMENTS = {
         "pillow",
         "importlib_resources",
     ],
+    "datasets": ["torch==2.13.0", "datasets", "transformers"],
     "mindspore": ["mindspore==2.10.0"],
 }
 OFFLINE = {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}
