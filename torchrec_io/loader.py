@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -16,13 +17,14 @@ from .dataset.base import Dataset
 from .features import as_names
 from .plan.plan import Turns
 from .plan.position import Position
-from .plan.state import Saved, from_state, to_state
+from .plan.state import Saved
 from .plan.steps import Share
 from .runtime.device import Transfer
-from .runtime.iterator import Blocks, items_of, read_blocks
+from .runtime.iterator import Blocks, Progress, items_of, read_blocks
 from .runtime.passes import Choice, Passes
 from .runtime.pool import Pool
-from .runtime.starting import Start, chain_of, length_of, own_position, saved_of
+from .runtime.starting import Start, chain_of, length_of, own_position, saved_of, share_of
+from .runtime.steering import saved_in, state_of
 
 
 class Loader:
@@ -97,15 +99,68 @@ class Loader:
         pipeline, passes = self.dataset._pipeline, self._passes
         saved = saved_of(pipeline, passes, back=held_by_lightning() if pipeline.settings.laps is None else 0)
         saved = Saved(passes.upcoming(chain_of(pipeline, passes))) if saved.finished else saved
-        return to_state(saved, pipeline.identity)
+        return state_of(pipeline, saved)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a saved position, on any number of workers and ranks. An iterator under way then raises."""
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Continue from a saved position, on any number of workers and ranks. An iterator under way then raises.
+
+        With `strict=False`, the batch size and the weights of a mix may have changed, and the mix may have gained
+        datasets. Each dataset goes on from where it was, and nothing is seen twice. Any other change raises.
+        """
         identity = self.dataset._pipeline.identity
-        saved = from_state(state, identity)
+        saved = saved_in(self.dataset._pipeline, state, strict)
         if saved.worker:
             raise ValueError("this is the state of one DataLoader worker; load it into a StatefulDataLoader")
         self._passes.load(own_position(self.dataset._pipeline, saved), identity)
+
+    def skip(self, n: int) -> None:
+        """Pass over the next `n` items without reading them, also inside a loop. Call it on every rank.
+
+        Those that the pass no longer has are taken from the next one.
+
+        >>> loader = rio.Loader(ds.batch(2))
+        >>> loader.skip(2)
+        >>> [batch["label"].tolist() for batch in loader]
+        [[4, 5]]
+        """
+        pipeline, passes, left = self.dataset._pipeline, self._passes, whole_number(n, "n")
+        share, live = share_of(pipeline), passes.live()
+        if not left:
+            return
+        with pipeline.kept_generators():
+            at = live.tally.position() if live else passes.upcoming(chain_of(pipeline, passes))
+            at, over = pipeline.plan.advanced(at, share, left)
+            if live and isinstance(live.tally, Progress):
+                live.tally.pass_over(left - (over or 0), replace(at, taken=0))
+            while over and pipeline.plan.length(share, at.next_epoch()):
+                at, over = pipeline.plan.advanced(at.next_epoch(), share, over)
+        if not live:
+            passes.load(Saved(at), pipeline.identity)
+        elif at.epoch > live.start.epoch:
+            passes.defer(replace(at, taken=0))
+
+    def records_at(self, step: int) -> list[int]:
+        """The numbers of the records in this rank's item at a step of the current pass, counted from 0.
+
+        Nothing is read but lengths. `Dataset.place` gives a number's file and offset. In a pass that was resumed on
+        another world size or batch size, steps count from there.
+
+        >>> rio.Loader(ds.batch(4)).records_at(1)
+        [4, 5]
+        """
+        pipeline, passes = self.dataset._pipeline, self._passes
+        passes.catch_up()
+        share, current = share_of(pipeline), passes.current
+        is_current = current and not current.tally.ended and not current.is_peek
+        with pipeline.kept_generators():
+            start = current.start if current and is_current else passes.upcoming(chain_of(pipeline, passes))
+            start = pipeline.plan.rebase(start, share)
+            at, over = pipeline.plan.advanced(
+                replace(start, step=0, lap=start.lap * bool(start.origin)), share, whole_number(step, "step")
+            )
+            if over is not None:
+                raise IndexError(f"the pass has {step - over} steps, so there is no step {step}")
+            return pipeline.plan.work_at(at, share).ids.tolist()
 
     @property
     def _passes(self) -> Passes:

@@ -17,11 +17,11 @@ from .._support.arguments import whole_number
 from ..collate import PLAIN, PadCollate
 from ..columns.column import to_records
 from ..columns.packing import Packing
+from ..errors import Place
 from ..features import Feature, FeatureSpec, Request, Schema, as_names
 from ..plan.buckets import TokenBudget
 from ..plan.order import DEFAULT_WINDOW
 from ..plan.position import Position
-from ..plan.state import from_state, to_state
 from ..plan.steps import TAILS, Tail
 from ..runtime import working
 from ..runtime.fetchers import stand_in
@@ -30,6 +30,7 @@ from ..runtime.passes import Choice, Passes
 from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import group_members
 from ..runtime.starting import Start, length_of, note_restored, own_position, own_rank, refuse_second_sharding, saved_of
+from ..runtime.steering import saved_in, state_of
 from ..sources.base import Source
 from ..sources.intact import without_broken_files
 from ..sources.maps import Map, Mapped
@@ -124,6 +125,16 @@ class Dataset(IterableDataset[Any]):
         source = self.source.preview(whole_number(n, "n"))
         ids = np.arange(min(n, len(source)))
         return to_records(source.read(ids)) if len(ids) else []
+
+    def place(self, number: int) -> Place | None:
+        """The file, and the record and byte offset in it, of a number such as `Loader.records_at` gives.
+
+        >>> ds.place(1).record
+        1
+        """
+        if whole_number(number, "number") >= len(self.source):
+            raise IndexError(f"there is no record {number}, since there are {len(self.source)}")
+        return self.source.place(int(number))
 
     def indexed(self) -> IndexedDataset:
         """A map-style dataset over all the records, for samplers and for the Hugging Face Trainer."""
@@ -352,6 +363,19 @@ class Dataset(IterableDataset[Any]):
         self._refuse_after("pack", _BATCHING)
         return self._set(packing=Packing(as_names(feature), whole_number(size, "size", 1), split, pad_value))
 
+    def chunk(self, feature: str | Iterable[str], size: int, eos: int | None = None) -> Dataset:
+        """Join the sequences of a feature, each followed by `eos` if that is given, and cut full rows of `size`.
+
+        Rows gain the keys that `pack` gives them. After `shuffle`, the cuts fall elsewhere in each epoch. Only the end
+        of a pass is dropped, which is less than one row for each rank.
+
+        >>> [row["ids"].tolist() for row in ds.slice(0, 3).chunk("ids", 4, eos=0)]
+        [[1, 0, 1, 2], [0, 1, 2, 3]]
+        """
+        self._refuse_after("chunk", _BATCHING)
+        eos = None if eos is None else whole_number(eos, "eos", None)
+        return self._set(packing=Packing(as_names(feature), whole_number(size, "size", 1), joins=True, eos=eos))
+
     def batch(
         self,
         size: int | None = None,
@@ -479,11 +503,14 @@ class Dataset(IterableDataset[Any]):
         saved = saved_of(self._pipeline, passes)
         if info:
             saved = saved._replace(finished=False, worker=(info.id, info.num_workers))
-        return to_state(saved, self._pipeline.identity)
+        return state_of(self._pipeline, saved)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass continue from a saved position, in place. An iterator that is under way then raises."""
-        saved, info = from_state(state, self._pipeline.identity), get_worker_info()
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Make the next pass continue from a saved position, in place. An iterator that is under way then raises.
+
+        `strict` is as for `Loader.load_state_dict`.
+        """
+        saved, info = saved_in(self._pipeline, state, strict), get_worker_info()
         if saved.worker != (info and (info.id, info.num_workers)):
             raise ValueError("a state goes back into as many workers as made it; torchrec_io.Loader takes any number")
         if saved.worker and saved.position.world not in (0, world := (self._pipeline.rank or own_rank())[1]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .._support.arguments import whole_number
 from ..plan.mixing import Mix
@@ -34,30 +34,41 @@ def concat(*datasets: Dataset) -> Dataset:
 
 def mix(
     datasets: Iterable[Dataset],
-    weights: Sequence[float],
+    weights: Sequence[float] | Mapping[int, Sequence[float]],
     seed: int | None = None,
     num_records: int | None = None,
     *,
+    by: str | None = None,
     fill: bool = False,
 ) -> Dataset:
     """A shuffled pass of `num_records` (by default, as many as there are) drawn from the datasets by weight.
 
-    Each dataset's share of a pass is exact. One with too few records repeats them evenly, and one with too many gives
-    others in each epoch. `seed` is as for `shuffle`.
+    Each dataset is read through a shuffled order of its own, and repeats nothing until it is used up, also from one
+    epoch to the next. `seed` is as for `shuffle`.
 
-    With `fill`, schemas may differ. A feature `x` that some lack gains `x_present`. A last axis of unlike sizes is
-    padded with zeros to the widest, and `x_width` has each record's own.
+    Args:
+        weights: one for each dataset, or a schedule: for 0 and for later amounts drawn, the weights from there on.
+        by: the weights and the schedule count this feature's values, such as tokens, instead of records.
+        fill: let schemas differ. A feature `x` that some lack gains `x_present`. A last axis of unlike sizes is
+            padded with zeros to the widest, and `x_width` has each record's own.
 
     >>> sum(int(record["label"] == 0) for record in rio.mix([ds.slice(0, 1), ds.slice(1)], [3, 1], num_records=8))
     6
     """
     parts = tuple(datasets)
     joined = _combined(parts, "mix", concatenated_with_fill if fill else Concatenated, allowed={"shuffle"})
-    if len(weights) != len(parts) or not all(0 <= weight < math.inf for weight in weights) or not sum(weights):
-        raise ValueError(f"mix needs a weight of 0 or more for each of {len(parts)} datasets, not all 0: {weights}")
+    schedule = sorted(weights.items()) if isinstance(weights, Mapping) else [(0, weights)]
+    if not schedule or schedule[0][0] != 0 or not schedule[-1][0] < math.inf:
+        raise ValueError(f"a schedule of weights starts at 0, as in {{0: [9, 1], 1_000_000: [1, 1]}}, not {weights}")
+    for _, own in schedule:
+        if len(own) != len(parts) or not all(0 <= weight < math.inf for weight in own) or not sum(own):
+            raise ValueError(f"mix needs a weight of 0 or more for each of {len(parts)} datasets, not all 0: {own}")
+    if not isinstance(by, str | None):
+        raise TypeError(f"`by` is the name of one feature, not {by!r}")
+    (_, first), *later = ((float(key), tuple(map(float, own))) for key, own in schedule)
     count = None if num_records is None else whole_number(num_records, "num_records")
     seeds = tuple(given for part in parts for given in part._pipeline.settings.seeds)
-    settings = Settings(mix=Mix(tuple(map(float, weights)), count), seeds=seeds)
+    settings = Settings(mix=Mix(first, count, by, tuple(later)), seeds=seeds)
     return joined._with(settings=settings, parts=joined.source.parents).shuffle(seed=seed)
 
 

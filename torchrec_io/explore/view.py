@@ -101,7 +101,8 @@ def _steps(source: Source, settings: Settings) -> list[str]:
     elif settings.shuffled:
         steps.append(f"shuffle(seed={settings.seeds[-1]})" if settings.seeds else "shuffle()")
     if settings.packing:
-        steps.append(f"pack({', '.join(map(repr, settings.packing.names))}, {settings.packing.size})")
+        method = "chunk" if settings.packing.joins else "pack"
+        steps.append(f"{method}({', '.join(map(repr, settings.packing.names))}, {settings.packing.size})")
     if settings.batch_size:
         steps.append(f"batch({settings.batch_size}{', drop_last=True' * settings.drop_last})")
     if settings.budget:

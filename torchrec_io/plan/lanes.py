@@ -32,9 +32,10 @@ class Ledger:
     def known(self) -> int:
         return self._known[1][-1]
 
-    def resume(self, mark: Sequence[int]) -> None:
-        if not self.known or mark[1] < self._known[1][0]:
-            self._known, self.mark = (mark[0], [mark[1]]), tuple(mark)
+    def resume(self, marks: Sequence[Sequence[int]]) -> None:
+        if marks:
+            self.mark = window, start = min(map(tuple, marks))
+            self._known = self._known if self._known[1][0] <= start < self.known else (window, [start])
 
     def extend(self) -> bool:
         """Work out one more window, if there is one."""

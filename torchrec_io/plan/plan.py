@@ -303,9 +303,8 @@ class Plan:
         """One worker's steps from `at` to the end of the pass, many at a time."""
         at = self.rebase(at, share)
         marked = self._marked(at, share)
-        for name, *mark in json.loads(at.marks or "[]"):
-            if name in marked:
-                marked[name].resume(mark)
+        for name, found in marked.items():
+            found.resume([mark for own, *mark in json.loads(at.marks or "[]") if own == name])
         most = min(_PLANNED_AT_ONCE, 64 * self.order.layout.count)
         if self.order.is_windowed and self.order.layout.access:
             most = min(most, max(self.order.window // 4 // turns.workers, 16))
@@ -330,6 +329,10 @@ class Plan:
             if self._is_empty(at, steps.count):
                 return
             at = at.next_lap(share.world, max(steps.count - at.step, 0))
+
+    def work_at(self, at: Position, share: Share) -> Work:
+        """The next step alone."""
+        return self._work(at, share, self.steps(at, share, at.step + 1), np.array([at.step]))
 
     def _marked(self, at: Position, share: Share) -> dict[str, Any]:
         """What has a `mark` and can `resume` from one, by a name that no other rank has."""

@@ -81,9 +81,10 @@ class _Lane:
         """One from which the records that were asked for last can be found."""
         self._sets, self._cells = functools.lru_cache(4)(self._deal), functools.lru_cache(4)(self._read)
 
-    def resume(self, mark: Sequence[int]) -> None:
-        self._note(_Window(*mark))
-        self.mark = min(self.mark, tuple(mark)) if any(self.mark) else tuple(mark)  # type: ignore[type-var]
+    def resume(self, marks: Sequence[Sequence[int]]) -> None:
+        for mark in marks:
+            self._note(_Window(*mark))
+        self.mark = min(map(tuple, marks), default=self.mark)
 
     def ids(self, items: np.ndarray) -> np.ndarray:
         out, left = np.empty(len(items), np.int64), np.arange(len(items))

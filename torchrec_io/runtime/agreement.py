@@ -123,7 +123,7 @@ class Agreement:
         }
         self._began, self._due = time.monotonic(), 0.0
         self._is_entered = self._is_over = self._has_warned = False
-        self._order = {"kind": kind, "order": order, "open": True, "entered": False}
+        self._order: dict[str, Any] = {"kind": kind, "order": order, "open": True, "entered": False}
         self._orders: dict[int, Sequence[int]] = {self._rank: order}
         self._habit = key_of({name: value for name, value in about.items() if name not in _PASS})
         _board.orders = [*(one for one in _board.orders if one["open"] or one in _board.orders[-4:]), self._order][-32:]
@@ -171,6 +171,19 @@ class Agreement:
                 found[rank] = post["order"]
                 self._orders.update({rank: post["order"]} if post["open"] and post["entered"] else {})
         return [found.get(rank) for rank in self._peers]
+
+    def post_marks(self, marks: str) -> None:
+        """Let the rank that saves the position have this one's `Position.marks`. It may be a few steps behind."""
+        if marks and marks not in (posted := self._order.setdefault("marks", [])):
+            self._order["marks"] = [*posted[-2:], marks]
+            self._publish()
+
+    def with_marks(self, marks: str) -> str:
+        """These marks and those that the ranks have posted."""
+        posts = [post for rank in self._peers if can_compare() for post in self._read(rank)["orders"]]
+        own = [text for post in posts if post["kind"] == self._kind and post["open"] for text in post.get("marks", ())]
+        found = sorted({tuple(mark) for text in (marks or "[]", *own) for mark in json.loads(text)})
+        return json.dumps(found, separators=(",", ":")) if found else ""
 
     def leave(self, items: int) -> None:
         """Call when the pass is dropped, where nothing can be raised."""

@@ -48,6 +48,8 @@ class Progress:
         self.start: Position | None = None
         self.ended = self.closed = False
         self.refusal: str | None = None
+        self.jump: Position | None = None
+        """Where reading has yet to start again. Until it has, items are dropped."""
         self.agreement: Agreement | None = None
         self.on_close: list[Callable[[], Any]] = []
         self._entered = 0
@@ -65,6 +67,12 @@ class Progress:
         """Make the iterator raise instead of giving another item."""
         self.refusal = refusal
         self._entered -= sum(1 for _ in self._left)
+
+    def pass_over(self, count: int, to: Position) -> None:
+        """Count some items as handed out, and go on from the position after them."""
+        self._entered -= sum(1 for _ in self._left)
+        self._spans.append((lambda _: to, 0, self._entered))
+        self._entered, self.jump = self._entered + count, to
 
     @property
     def count(self) -> int:
@@ -89,7 +97,7 @@ def items_of(blocks: Blocks, progress: Progress, deliver: Callable[[Any], Any] |
     def runs() -> Iterator[Iterator[Any]]:
         try:
             for block in blocks:
-                if items := block.items:
+                if (items := block.items) and not progress.jump:
                     items.reverse()
                     yield map(items.pop, progress.enter(block))
                 if progress.refusal:
@@ -126,6 +134,18 @@ def with_calls(blocks: Blocks, call: Callable[[int], int | None]) -> Blocks:
                 due = call(due)
             given += len(items)
             yield Block(items, after, first)
+
+
+def following_jumps(read: Callable[[Position], Blocks], start: Position, progress: Progress) -> Blocks:
+    """The blocks from `start` on, and again from wherever `progress` jumps to."""
+    at: Position | None = start
+    while at:
+        with contextlib.closing(read(at)) as blocks:
+            for block in blocks:
+                yield block
+                if progress.jump:
+                    break
+        at, progress.jump = progress.jump, None
 
 
 def read_blocks(

@@ -341,11 +341,20 @@ class Passes(Cursor):
             return replace(found.tally.position(), taken=0)
         return super()._after(found)
 
-    def under_way(self) -> Position | None:
-        """The start of the current pass, if it has more to give."""
+    def live(self) -> Pass | None:
+        """The current pass, if its iterator can still be asked for more."""
         self.catch_up()
         found = self.current
-        return found.start if found and not (found.tally.closed or found.is_peek or found.is_finished) else None
+        return found if found and not (found.tally.closed or found.is_peek) else None
+
+    def defer(self, start: Position) -> None:
+        """Make the pass after the live one start here."""
+        with _lock:
+            self._move(start)
+
+    def under_way(self) -> Position | None:
+        """The start of the current pass, if it has more to give."""
+        return found.start if (found := self.live()) and not found.is_finished else None
 
     def saved(self, chain: Callable[[], Chain], back: int = 0) -> Saved:
         """The position after the last item, or `back` items before it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +21,7 @@ from ..sources.base import digest
 from ..sources.maps import Map
 from . import working
 from .agreement import Agreement, can_compare
-from .iterator import Blocks, Progress, with_calls
+from .iterator import Blocks, Progress, following_jumps, with_calls
 from .passes import Chain, Pass, Passes, clock
 from .pipeline import Pipeline
 from .ranks import find_rank
@@ -55,7 +56,11 @@ def saved_of(pipeline: Pipeline, passes: Passes, back: int = 0) -> Saved:
     agreement = getattr(passes.current and passes.current.tally, "agreement", None)
     if not agreement or saved.finished:
         return saved
-    at = saved.position
+    at = (
+        replace(saved.position, marks=agreement.with_marks(saved.position.marks))
+        if pipeline.settings.streams
+        else saved.position
+    )
     each = [at if order is None else at.in_order(order) for order in agreement.orders()]
     usual = collections.Counter(each).most_common(1)[0][0]
     return Saved(usual, others={rank: position.order for rank, position in enumerate(each) if position != usual})
@@ -110,6 +115,13 @@ def length_of(pipeline: Pipeline, passes: Passes) -> int:
     return length
 
 
+def _posting(blocks: Blocks, agreement: Agreement) -> Blocks:
+    with contextlib.closing(blocks):
+        for block in blocks:
+            agreement.post_marks(block.after(block.first).marks)
+            yield block
+
+
 class Start:
     """Made with an iterator. The pass begins only at its first item, since Lightning sets the epoch after `iter`, and
     since an error in `iter` would kill a persistent worker.
@@ -146,7 +158,7 @@ class Start:
         is_own_peek = stack.is_peek()
         found = passes.begin(chain, progress, terms, self._since, is_own_peek or bool(visit and visit.is_peek))
         progress.on_close.append(passes.catch_up)
-        blocks = read(found.start, share, turns)
+        blocks = following_jumps(lambda at: read(at, share, turns), found.start, progress)
         is_shared = share.world > 1 and not found.is_peek and (pipeline.peers or not pipeline.rank)
         if call:
             yield from self._within(call, blocks)
@@ -208,7 +220,7 @@ class Start:
             later = sys.maxsize if agreement.is_settled else step + LOOK * terms.size
             return later if terms.need is None else max(min(later, terms.need - terms.size + 1), step + 1)
 
-        yield from with_calls(blocks, check)
+        yield from with_calls(_posting(blocks, agreement) if self._pipeline.settings.streams else blocks, check)
         agreement.finish()
 
     def _noted(

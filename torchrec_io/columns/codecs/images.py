@@ -7,7 +7,6 @@ that Pillow passes over. `png` takes ordinary PNG files, and Pillow everything e
 from __future__ import annotations
 
 import io
-import itertools
 import warnings
 from typing import Any, TypeAlias
 
@@ -18,8 +17,8 @@ from ...errors import CorruptRecordError, RowError
 from ...features import Feature
 from ..blobs import Blobs
 from ..column import offsets_of
-from . import png
 from ..resampling import Span, resample
+from . import png
 
 try:
     import simplejpeg
