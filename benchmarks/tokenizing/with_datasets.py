@@ -58,16 +58,12 @@ class _FromArrow(torch.utils.data.Dataset):
 
 
 def read(folder: str, scratch: str, way: str, workers: int = 0) -> Job:
-    """`way` is `"collator"`, as the documentation of `transformers` has it, `"pad_sequence"` or `"arrow"`."""
+    """`way` is `"collator"`, as the documentation of `transformers` has it, or `"arrow"`."""
     text = datasets.Dataset.from_text(files(folder), cache_dir=scratch)
     tokens = _tokenized(text, tokenizing(folder), f"{scratch}/tokens.arrow")
 
-    def pad(rows: list[Any]) -> dict[str, torch.Tensor]:
-        return {name: torch.nn.utils.rnn.pad_sequence([row[name] for row in rows], batch_first=True) for name in NAMES}
-
     data, collate = {
         "collator": lambda: (tokens, DataCollatorWithPadding(AutoTokenizer.from_pretrained(f"{folder}/tokenizer"))),
-        "pad_sequence": lambda: (tokens.with_format("torch"), pad),
         "arrow": lambda: (_FromArrow(tokens), lambda batch: batch),
     }[way]()
     loader = DataLoader(data, BATCH, True, collate_fn=collate, num_workers=workers, persistent_workers=workers > 0)

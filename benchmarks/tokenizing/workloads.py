@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 MODEL = "google-bert/bert-base-uncased"
-LINES, FILES, BATCH = 64_000, 4, 64
+LINES, FILES, BATCH = 32_000, 4, 64
 NAMES = ("input_ids", "token_type_ids", "attention_mask")
 
 

@@ -67,6 +67,6 @@ def test_published_data(run):
 
 def test_a_terminated_conversion_leaves_no_file(run, monkeypatch):
     write_numbered("data", [5])
-    monkeypatch.setattr(TFRecordWriter, "write_batch", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(TFRecordWriter, "_write_encoded", lambda *_: signal.raise_signal(signal.SIGTERM))
     run("convert", "data", "out", code=143)
     assert os.listdir() == ["data"]

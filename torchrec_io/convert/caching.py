@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -217,7 +217,7 @@ class _Writing:
         self._missing: set[str] = set()
         self._progress: Any = None
 
-    def run(self, encode: AsDeclared, workers: Workers, start: float) -> None:
+    def run(self, encode: Callable[[Block], Encoded], workers: Workers, start: float) -> None:
         first = int(start * len(self._names))
         self._left = dict.fromkeys([*range(first, len(self._names)), *range(first)])
         with (

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..columns.blobs import Blobs
-from ..columns.column import Column
+from ..columns.column import Column, Columns
 from ..columns.typed import typed
 from ..errors import RowError
 from ..features import Feature
@@ -61,7 +61,8 @@ class AsWritten(NamedTuple):
         return Encoded(payloads, self.reader.size(task), self.reader.number(task), types, found, missing_in(columns))
 
 
-class AsDeclared(NamedTuple):
+@dataclass(frozen=True)
+class AsDeclared:
     """Stores every value as its feature says, or raises."""
 
     reader: Reader

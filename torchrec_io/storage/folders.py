@@ -11,10 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import fsspec
-
 from .paths import is_url
-from .remote import retrying, shown
+from .retries import retrying, shown
 from .stores import locate
 
 T = TypeVar("T")
@@ -177,8 +175,7 @@ class RemoteFolder(Folder):
         location = locate(self.path(name), self._options)
 
         def send() -> T:
-            client, path = fsspec.core.url_to_fs(self.path(name), **self._options)
-            _clients[id(client)] = client if client.async_impl and client.cachable else None
+            client, path = location._client()
             client.invalidate_cache()
             return request(client, path)
 
@@ -186,7 +183,3 @@ class RemoteFolder(Folder):
             return retrying(location, send)
         except FileNotFoundError:
             return None
-
-
-_clients: dict[int, Any] = {}
-"""A forked child must never free its parent's clients."""

@@ -13,6 +13,7 @@ from .arrays import read_arrays, write_arrays
 from .atomic import PendingFiles
 from .backlog import Backlog
 from .datafile import DataFile
+from .saved import runs_of
 from .swap import swap
 
 _CHECKSUMS = (".{}.crc", "{}.crc", "{}.md5", "{}.sha256")
@@ -95,8 +96,10 @@ def _forget(path: Path, names: Collection[str]) -> None:
     if not content or content.note.keys().isdisjoint(names):
         return
     notes, offsets, stop = {}, [], 0
+    rows = {name: note["count"] + len(runs_of(note)) for name, note in content.note.items()}
+    width = len(content.arrays["offsets"]) // max(sum(rows.values()), 1)
     for name, note in content.note.items():
-        own = content.arrays["offsets"][stop : (stop := stop + note["count"] + 1)]
+        own = content.arrays["offsets"][stop : (stop := stop + rows[name] * width)]
         if name not in names:
             notes[name] = note
             offsets.append(own)

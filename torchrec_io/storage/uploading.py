@@ -13,8 +13,8 @@ from typing import Any
 
 from .._support.threads import REQUESTS, in_threads
 from .folders import RemoteFolder, hidden_name
-from .remote import shown
 from .replacing import PendingSet, checksums_of
+from .retries import shown
 
 
 class PendingUploads(PendingSet):

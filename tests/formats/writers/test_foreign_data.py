@@ -51,10 +51,8 @@ def test_a_dataset_is_no_record_and_its_tuples_need_names(format, tmp_path):
 @pytest.mark.parametrize(
     ("converter", "format"), [(convert.to_tfrecord, TFRECORD), (convert.to_mindrecord, MINDRECORD)]
 )
-@pytest.mark.parametrize("data", [DataFrame(), torch.utils.data.Subset([record(0), record(1)], [0, 1])])
-def test_a_converter_gives_a_loop_that_writes_the_data(converter, format, data, tmp_path):
-    with pytest.raises(TypeError, match=r"not a (torch\.Subset|\w+\.DataFrame); give other data to a") as caught:
-        converter(data, tmp_path / "x")
-    with format.open(tmp_path / "x") as writer:
-        exec(str(caught.value).split("`")[1], {"data": data, "writer": writer})
-    assert numbers(format.dataset(writer.paths)) == [0, 1]
+def test_a_converter_takes_a_torch_dataset_and_tells_how_to_give_it_a_frame(converter, format, tmp_path):
+    with pytest.raises(TypeError, match=r"call to_\w+\(data.to_dict\('records'\)\)"):
+        converter(DataFrame(), tmp_path / "x")
+    made = converter(torch.utils.data.Subset([record(0), record(1)], [0, 1]), tmp_path / "x")
+    assert numbers(format.dataset(made.paths)) == [0, 1]

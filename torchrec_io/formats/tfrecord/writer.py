@@ -15,7 +15,7 @@ from ...errors import Place, RecordError, RowError, SchemaError
 from ...storage.compression import WINDOW_BITS
 from ...storage.folders import spelling
 from ...storage.paths import is_url, shard_names
-from ...storage.remote import shown
+from ...storage.retries import shown
 from ...storage.writer import Writer
 from . import framing
 from .output import Output
