@@ -17,11 +17,11 @@ from .._support.arguments import whole_number
 from ..collate import PLAIN, PadCollate
 from ..columns.column import to_records
 from ..columns.packing import Packing
+from ..errors import Place
 from ..features import Feature, FeatureSpec, Request, Schema, as_names
 from ..plan.buckets import TokenBudget
 from ..plan.order import DEFAULT_WINDOW
 from ..plan.position import Position
-from ..plan.state import from_state, to_state
 from ..plan.steps import TAILS, Tail
 from ..runtime import working
 from ..runtime.fetchers import stand_in
@@ -30,17 +30,21 @@ from ..runtime.passes import Choice, Passes
 from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import group_members
 from ..runtime.starting import Start, length_of, note_restored, own_position, own_rank, refuse_second_sharding, saved_of
+from ..runtime.steering import saved_in, state_of
 from ..sources.base import Source
+from ..sources.intact import without_broken_files
 from ..sources.maps import Map, Mapped
 from ..sources.naming import Enumerated, Renamed
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
 from ..sources.transformed import Transform, Transformed
-from ..sources.windows import Windows
+from ..sources.windows import Windowing, Windows
 from .indexed import IndexedDataset
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    import pandas
+    import pyarrow
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -122,6 +126,16 @@ class Dataset(IterableDataset[Any]):
         ids = np.arange(min(n, len(source)))
         return to_records(source.read(ids)) if len(ids) else []
 
+    def place(self, number: int) -> Place | None:
+        """The file, and the record and byte offset in it, of a number such as `Loader.records_at` gives.
+
+        >>> ds.place(1).record
+        1
+        """
+        if whole_number(number, "number") >= len(self.source):
+            raise IndexError(f"there is no record {number}, since there are {len(self.source)}")
+        return self.source.place(int(number))
+
     def indexed(self) -> IndexedDataset:
         """A map-style dataset over all the records, for samplers and for the Hugging Face Trainer."""
         self._refuse_after("indexed", _ORDERING, "ds.indexed(), and leave order and batches to the DataLoader")
@@ -133,11 +147,40 @@ class Dataset(IterableDataset[Any]):
         """Statistics for each feature, from up to `sample` records, or from all of them if it is None.
 
         The sample is drawn at random, or is the first records while there is no index. The share of padding is worked
-        out for batches of `batch_size` and of `max_tokens`, which by default holds about as many records.
+        out for batches of `batch_size` and of `max_tokens`, which by default holds about as many records. Each
+        feature's `per_dimension` has its `mean`, `std`, `q01` and `q99` as arrays, for normalising.
         """
         from ..explore.statistics import describe
 
         return describe(self.source, sample, batch_size, max_tokens)
+
+    def to_arrow(self) -> pyarrow.Table:
+        """All the records in the files' order, whatever the rank, as an Arrow table with nulls for missing values.
+
+        Arrays become lists, with a level for each axis. It needs the `tables` extra.
+
+        >>> ds.slice(0, 2).to_arrow().to_pydict()
+        {'ids': [[1], [1, 2]], 'label': [0, 1]}
+        """
+        self._refuse_after("to_arrow", _ORDERING, "ds.to_arrow() before it; a table has every record once, in order")
+        from ..explore.arrow import to_arrow
+
+        return to_arrow(self.source)
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """All the records in the files' order, whatever the rank, as a `DataFrame` with nulls for missing values.
+
+        Integers stay integers among nulls, and an array is one cell. It needs the `tables` extra.
+
+        >>> ds.slice(0, 2).to_pandas()
+              ids  label
+        0     [1]      0
+        1  [1, 2]      1
+        """
+        self._refuse_after("to_pandas", _ORDERING, "ds.to_pandas() before it; a table has every record once, in order")
+        from ..explore.frames import to_pandas
+
+        return to_pandas(self.source)
 
     def save_index(self) -> list[str]:
         """Write the index beside the data, so that other machines start without a scan. Returns the paths written."""
@@ -181,7 +224,8 @@ class Dataset(IterableDataset[Any]):
             self._refuse_after("map", _BATCHING, "ds.map(transform).batch(...), since a transform works on records")
             if rng or has_options:
                 raise ValueError("a transform knows its features and draws its own numbers, so map takes no option")
-            return self._with(source=Transformed(self.source, fn))
+            source, parts = without_broken_files(self.source, fn.images, self._pipeline.parts)
+            return self._with(source=Transformed(source, fn), parts=parts)
         if not callable(fn):
             raise TypeError(f"map needs a function, not {fn!r}")
         if self._stages() & set(_BATCHING):
@@ -230,23 +274,30 @@ class Dataset(IterableDataset[Any]):
 
     def windows(
         self,
-        size: int,
+        size: int | Mapping[str, tuple[int, int]],
         stride: int = 1,
         over: str | Iterable[str] = "steps/",
         *,
         pad: Literal["start", "end", "both"] | None = None,
+        goal: str | Iterable[str] | None = None,
     ) -> Dataset:
         """Make each window of `size` steps of an episode a record.
 
         Args:
+            size: or for each prefix its first and last step round the window's own, such as `(-1, 0)`. Records then
+                have that `step` and a mask for each prefix, and other features in `over` give just their value there.
             stride: the steps from one window's start to the next.
             over: the prefix (or prefixes) of the features whose first axis is the steps. Other features are repeated.
             pad: `"start"`, `"end"` or `"both"` adds the windows that reach past that edge of the episode. They repeat
                 the step at the edge, and `steps_mask` is false there.
+            goal: the prefix (or prefixes) of the features `x` that gain an `x_goal`: their value at a later step,
+                `goal_step`, which is drawn anew in each pass.
+
+        >>> [window["ids"].tolist() for window in ds.slice(2, 3).windows({"ids": (-1, 0)}, pad="both")]
+        [[1, 1], [1, 2], [2, 3]]
         """
         self._refuse_after("windows", _ORDERING)
-        size, stride = whole_number(size, "size", 1), whole_number(stride, "stride", 1)
-        return self._with(source=Windows(self.source, size, stride, over, pad))
+        return self._with(source=Windows(self.source, Windowing.parse(size, stride, over, pad, goal)))
 
     def cache(
         self,
@@ -311,6 +362,19 @@ class Dataset(IterableDataset[Any]):
         """
         self._refuse_after("pack", _BATCHING)
         return self._set(packing=Packing(as_names(feature), whole_number(size, "size", 1), split, pad_value))
+
+    def chunk(self, feature: str | Iterable[str], size: int, eos: int | None = None) -> Dataset:
+        """Join the sequences of a feature, each followed by `eos` if that is given, and cut full rows of `size`.
+
+        Rows gain the keys that `pack` gives them. After `shuffle`, the cuts fall elsewhere in each epoch. Only the end
+        of a pass is dropped, which is less than one row for each rank.
+
+        >>> [row["ids"].tolist() for row in ds.slice(0, 3).chunk("ids", 4, eos=0)]
+        [[1, 0, 1, 2], [0, 1, 2, 3]]
+        """
+        self._refuse_after("chunk", _BATCHING)
+        eos = None if eos is None else whole_number(eos, "eos", None)
+        return self._set(packing=Packing(as_names(feature), whole_number(size, "size", 1), joins=True, eos=eos))
 
     def batch(
         self,
@@ -439,11 +503,14 @@ class Dataset(IterableDataset[Any]):
         saved = saved_of(self._pipeline, passes)
         if info:
             saved = saved._replace(finished=False, worker=(info.id, info.num_workers))
-        return to_state(saved, self._pipeline.identity)
+        return state_of(self._pipeline, saved)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass continue from a saved position, in place. An iterator that is under way then raises."""
-        saved, info = from_state(state, self._pipeline.identity), get_worker_info()
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Make the next pass continue from a saved position, in place. An iterator that is under way then raises.
+
+        `strict` is as for `Loader.load_state_dict`.
+        """
+        saved, info = saved_in(self._pipeline, state, strict), get_worker_info()
         if saved.worker != (info and (info.id, info.num_workers)):
             raise ValueError("a state goes back into as many workers as made it; torchrec_io.Loader takes any number")
         if saved.worker and saved.position.world not in (0, world := (self._pipeline.rank or own_rank())[1]):
