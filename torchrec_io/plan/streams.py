@@ -38,6 +38,9 @@ class Stream(Protocol):
     def reach(self, files: Sequence[int], stop: int, then: tuple[Sequence[int], int]) -> list[tuple[int, bool]]:
         """For each file, the records that start before a plain byte, and whether they are all. `then` is asked next."""
 
+    def expect_window(self, size: int) -> None:
+        """Windows will have this many bytes."""
+
     def known_count(self, file: int) -> int | None:
         """A file's records, if it has been read before."""
 
@@ -55,6 +58,7 @@ class StreamOrder:
     def __init__(self, stream: Stream, window_bytes: int, key: int = 0) -> None:
         self._stream, self._window_bytes, self._key = stream, window_bytes, key
         self.record_size = stream.record_size
+        stream.expect_window(window_bytes)
         self.lane = functools.lru_cache(64)(functools.partial(_Lane, self))
 
     def narrow(self, share: float) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
+import functools
 import os
 import threading
 import time
@@ -60,6 +62,13 @@ class Known(NamedTuple):
         return np.where((found >= 0) & (self.reach[found] >= keys + sizes), self.longest[found], -1)
 
 
+@functools.cache
+def _background(pid: int, threads: int) -> Background:
+    """All the datasets of a process share it, or a mix of many would have hundreds of requests under way."""
+    atexit.register((background := Background(threads)).stop)
+    return background
+
+
 class Extents:
     """Thread-safe.
 
@@ -77,12 +86,14 @@ class Extents:
         self._files, self._compression_of, self._crcs, self._verify = files, compression_of, crcs, verify
         self.threads = 2 * REQUESTS if any(file.is_remote for file in files) else min(usable_cores(), 8)
         self.known: Known | None = None
+        self.most_bytes: int | None = None
+        """How much to know of, if less than the cache can hold."""
         self._pid = 0
 
     def _own(self) -> None:
         """A forked child starts afresh, since its parent's threads may have held locks."""
         if self._pid != os.getpid():
-            self._lock, self._background = threading.Lock(), Background(self.threads)
+            self._lock, self._stops = threading.Lock(), 0
             self._live: collections.OrderedDict[tuple[int, int, int], Extent] = collections.OrderedDict()
             self._inflaters: collections.OrderedDict[int, Inflater] = collections.OrderedDict()
             self._turns: dict[int, threading.Lock] = {}
@@ -102,7 +113,7 @@ class Extents:
                     self._size, is_changed = self._size + key[2] - key[1], True
                 self._live.move_to_end(key)
                 found.append(self._live[key])
-            most = 4 * cache.limit()
+            most = self.most_bytes or 2 * cache.limit()
             while len(self._live) > len(found) and (self._size > most or len(self._live) > _MOST_EXTENTS):
                 _, start, stop = self._live.popitem(last=False)[0]
                 self._size -= stop - start
@@ -125,13 +136,13 @@ class Extents:
     def ahead(self, fn: Callable[..., Any], *arguments: Any) -> None:
         """Call in the background. Reading will meet any fault again, and raise it in its place."""
         self._own()
-        if not self._background.is_live:
-            self._background = Background(self.threads)
-        self._background.submit(fn, *arguments)
+        stops = self._stops
+        _background(os.getpid(), self.threads).submit(lambda: stops == self._stops and fn(*arguments))
 
     def stop(self) -> None:
-        if self._pid == os.getpid():
-            self._background.stop()
+        """Drop what has not begun in the background."""
+        self._own()
+        self._stops += 1
 
     def make_all(self, extents: Sequence[Extent]) -> None:
         in_threads(self.make, extents, self.threads)
