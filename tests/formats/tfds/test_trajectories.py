@@ -56,6 +56,12 @@ def test_each_prefix_gets_its_range_and_a_goal_comes_from_later(folder, kind, ow
         assert record == {**window, **{f"{name}_goal": values[goal] for name, values in steps.items()}}
 
 
+def test_a_cache_of_pixels_gives_the_same_windows(folder, tmp_path):
+    ds, ranges = rio.TFDSDataset(folder, decode_images=True), {"steps/image": (-1, 0), "steps/action": (0, 2)}
+    cached = ds.cache(tmp_path / "pixels").windows(ranges, pad="both")
+    assert plain(list(cached)) == [window for window, _ in around(ds, ranges, 1, "both")]
+
+
 def test_stored_states_keep_their_fingerprint_and_order(folder):
     windows = rio.TFDSDataset(folder).windows(3, 2, pad="both")
     assert windows.source.fingerprint == "4f5042061e896b5c"
