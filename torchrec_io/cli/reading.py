@@ -32,7 +32,7 @@ def inspect(given: Input, stats: bool, as_json: bool) -> None:
         facts = _facts(given, found)
         if statistics is not None:
             fields = {
-                name: {key: part._asdict() if isinstance(part, tuple) else part for key, part in asdict(s).items()}
+                name: {key: part._asdict() if hasattr(part, "_asdict") else part for key, part in asdict(s).items()}
                 for name, s in statistics.items()
             }
             facts["statistics"] = {"records": statistics.records, "features": fields}
