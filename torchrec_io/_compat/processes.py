@@ -6,6 +6,8 @@ from collections.abc import Callable
 from multiprocessing import active_children, context, process, reduction, synchronize
 from typing import Any
 
+_sent_along: list[tuple[Callable[[], Any], Callable[[Any], None]]] = []
+
 
 def is_spawning() -> bool:
     """Whether what is being pickled is for a process that is being started."""
@@ -28,17 +30,18 @@ def send_along(find: Callable[[], Any], receive: Callable[[Any], None]) -> None:
 
     It travels with the event that torch gives every worker.
     """
+    _sent_along.append((find, receive))
 
     def reduce(event: synchronize.Event) -> Any:
-        found = find()
-        rebuild = (object.__new__, (type(event),)) if found is None else (_received, (receive, found))
-        return *rebuild, vars(event)
+        found = [(receive, value) for find, receive in _sent_along if (value := find()) is not None]
+        return *((_received, (found,)) if found else (object.__new__, (type(event),))), vars(event)
 
     send_as(synchronize.Event, reduce)
 
 
-def _received(receive: Callable[[Any], None], found: Any) -> synchronize.Event:
-    receive(found)
+def _received(found: list[tuple[Callable[[Any], None], Any]]) -> synchronize.Event:
+    for receive, value in found:
+        receive(value)
     return object.__new__(synchronize.Event)
 
 
@@ -49,3 +52,11 @@ def group_store() -> Any:
     if hasattr(dist.group.WORLD, "get_group_store"):
         return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
     return getattr(dist.distributed_c10d, "_get_default_store", lambda: None)()
+
+
+def store_address() -> tuple[str, int] | str | None:
+    """The host and port of that store, or the path of its file, or None if it is of another kind. It sends nothing."""
+    store = group_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return (store.host, store.port) if hasattr(store, "port") else getattr(store, "path", None)

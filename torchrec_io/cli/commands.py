@@ -55,6 +55,7 @@ def _reads(formats: tuple[str, ...] = FORMATS) -> Decorator:
     def decorate(command: Any) -> Any:
         for add in (
             _storage,
+            click.option("--index", metavar="PATH", help="A saved index that is not beside the data."),
             _named_values("-o", "--option", "options", help="An argument of the format's dataset, such as skip=1."),
             click.option("--split", help="For TFDS, such as 'train[:10%]'. By default, all splits."),
             click.option("--format", type=click.Choice(formats), help="By default, found from the files."),
@@ -128,12 +129,13 @@ def verify(as_json: bool, **given: Any) -> None:
 @_features
 @_raw
 @click.option("--save", is_flag=True, help="Also save it beside the data, for other machines.")
+@click.option("--save-to", metavar="PATH", help="Save it in this file or folder instead, local or a URL.")
 @_json
-def index(save: bool, as_json: bool, **given: Any) -> None:
+def index(save: bool, save_to: str | None, as_json: bool, **given: Any) -> None:
     """Build the index now, so that training starts at once."""
     from . import inputs, reading
 
-    reading.index(inputs.Input(**given), save, as_json)
+    reading.index(inputs.Input(**given), save or save_to is not None, save_to, as_json)
 
 
 @main.command()

@@ -39,6 +39,7 @@ class Input:
     storage_options: dict[str, Any]
     features: str | None = None
     raw: bool = False
+    index: str | None = None
 
     @lazy
     def kind(self) -> str:
@@ -94,6 +95,7 @@ class Input:
         """Call a reader or converter with the files, then `more`, and the options, all of which it must know."""
         features = self.features and self.features.split(",")
         named = {"features": features, "raw": self.raw, "split": self.split, "storage_options": self.storage_options}
+        named["index"] = self.index
         given = {**{name: value for name, value in named.items() if value}, **self.options}
         known = [name for name in list(inspect.signature(function).parameters)[1 + len(more) :] if name not in fixed]
         for name in given:

@@ -82,14 +82,15 @@ def _is_counted(source: Source) -> bool:
         return False
 
 
-def index(given: Input, save: bool, as_json: bool) -> None:
+def index(given: Input, save: bool, save_to: str | None, as_json: bool) -> None:
     if given.kind == "kaldi":
         raise ValueError("Kaldi archives have no index; convert them to records")
     source = _opened(given, lambda source: source)
+    saved = list(dict.fromkeys(path for leaf in source.leaves() if save for path in leaf.save_index(save_to)))
     layout = source.layout
-    for first in np.unique(layout.firsts[:-1][layout.counts > 0]).tolist():  # Some formats index a file on first use.
-        source.place(first)
-    saved, files = [path for leaf in source.leaves() if save for path in leaf.save_index()], files_of(source)
+    for first in np.unique(layout.firsts[:-1][layout.counts > 0]).tolist() if not saved else ():
+        source.place(first)  # Some formats index a file on first use.
+    files = files_of(source)
     if as_json:
         write_json([{"format": given.kind, "records": len(source), "files": len(files), "saved": saved}])
         return

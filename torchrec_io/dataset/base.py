@@ -22,14 +22,17 @@ from ..plan.order import DEFAULT_WINDOW
 from ..plan.position import Position
 from ..plan.state import from_state, to_state
 from ..plan.steps import TAILS, Tail
-from ..runtime import working
+from ..runtime import (
+    scanning,  # noqa: F401
+    working,
+)
 from ..runtime.fetchers import stand_in
 from ..runtime.iterator import items_of, read_blocks
 from ..runtime.passes import Choice, Passes
 from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import group_members
 from ..runtime.starting import Start, length_of, note_restored, own_position, own_rank, refuse_second_sharding, saved_of
-from ..sources.base import Source
+from ..sources.base import IndexPath, Source
 from ..sources.maps import Map, Mapped
 from ..sources.naming import Enumerated, Renamed
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
@@ -136,9 +139,16 @@ class Dataset(IterableDataset[Any]):
 
         return describe(self.source, sample, batch_size, max_tokens)
 
-    def save_index(self) -> list[str]:
-        """Write the index beside the data, so that other machines start without a scan. Returns the paths written."""
-        return [path for leaf in self.source.leaves() for path in leaf.save_index()]
+    def save_index(self, path: IndexPath | None = None, storage_options: Mapping[str, Any] | None = None) -> list[str]:
+        """Write the index, so that other machines start without a scan. Returns the paths written.
+
+        Args:
+            path: a file or a folder, local or a URL, which datasets then take as `index=`. By default the index goes
+                beside the data, where they find it by themselves.
+            storage_options: for fsspec, if `path` needs others than the data does.
+        """
+        leaves = {id(leaf): leaf for leaf in self.source.leaves()}.values()
+        return list(dict.fromkeys(written for leaf in leaves for written in leaf.save_index(path, storage_options)))
 
     def __repr__(self) -> str:
         from ..explore.view import as_text

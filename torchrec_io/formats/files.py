@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from .._support.lazy import lazy
 from ..columns.column import Columns, owner
 from ..errors import CorruptRecordError, Place, RecordError, RowError
 from ..plan.order import Layout
-from ..sources.base import Fetcher, Origin, Source
+from ..sources.base import Fetcher, IndexPath, Origin, Source
 from ..storage import cache
 from ..storage.index import Format, Index, is_at_hand, is_quick_to_open
 from ..storage.paths import DataFile
+from ..storage.saved import Where
+from ..storage.scratch import Scratch
 
 T = TypeVar("T")
 
@@ -47,7 +49,8 @@ class FileSource(Origin, Format):
 
     def __init__(self, files: Sequence[DataFile]) -> None:
         super().__init__()
-        self.files = list(files)
+        self.files, self.scratch = list(files), Scratch()
+        self._storage_options: Mapping[str, Any] | None = None
         self.sampled: int | None = None
         """For a preview, how many records it was asked to have."""
 
@@ -59,6 +62,21 @@ class FileSource(Origin, Format):
         """Set `skip_damaged` on a source that has not been used yet."""
         self.skip_damaged = whole_number(most, "skip_damaged")
         return self
+
+    def indexed_at(self, index: IndexPath | None, storage_options: Mapping[str, Any] | None) -> Self:
+        """Take `index` and `storage_options` as a dataset does, on a source that has not been used yet."""
+        self._storage_options = storage_options
+        if index is not None:
+            self.index_at = self._where(index)
+            if self.saved_keys:
+                self.index_at.require(self.saved_keys)
+        return self
+
+    def _where(self, path: IndexPath, storage_options: Mapping[str, Any] | None = None) -> Where:
+        """Options for the data's store would be refused by another kind of store."""
+        stores = {file.path.partition("://")[0] for file in self.files if file.is_remote}
+        is_alike = not stores or str(path).partition("://")[0] in stores
+        return Where(path, self._storage_options if storage_options is None and is_alike else storage_options)
 
     def check_damage(self, count: int, error: RecordError) -> None:
         """Raise `error` if it brings the damaged records to more than are allowed."""
@@ -94,9 +112,12 @@ class FileSource(Origin, Format):
             vars(start)["features"] = self.features
         return start
 
-    def save_index(self) -> list[str]:
-        """Write the index beside the data, where other machines will find it, and return the paths written."""
-        return Index.of(self, use_saved=False).save(self.index_key)
+    def save_index(self, path: IndexPath | None = None, storage_options: Mapping[str, Any] | None = None) -> list[str]:
+        where = None if path is None else self._where(path, storage_options)
+        if where:
+            where.target(self.saved_keys[0])  # A path that will not do is refused before the scan.
+        index = vars(self).get("index")
+        return (index if index is not None and index.is_scanned else Index.of(self, use_saved=False)).save(self, where)
 
     @property
     def fetcher(self) -> Fetcher:
@@ -133,16 +154,25 @@ class FileSource(Origin, Format):
                     raise error.at(self.place(int(ids[error.row]))) from None
                 restaged.add(file)
 
-    def lengths(self, name: str) -> np.ndarray:
+    def stored_lengths(self, name: str, ids: np.ndarray) -> np.ndarray | None:
+        """`lengths_of`, if it can be told without reading the records. A format may work it out from `Index.column`."""
+        feature = self.features.get(name)
+        return np.full(len(ids), feature.shape[0], np.int64) if feature and feature.is_fixed and feature.shape else None
+
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
+        found = None if name in self._measured or self.sampled is not None else self.stored_lengths(name, ids)
+        return super().lengths_of(name, ids) if found is None else found
+
+    def measured(self, name: str) -> np.ndarray:
         """Kept in the cache beside the index, so they are scanned once for all runs."""
         if self.sampled is not None:
-            return super().lengths(name)
-        if name not in self._lengths:
+            return super().measured(name)
+        if name not in self._measured:
             self.check_names([name])
             path = cache.entry("lengths", self.index_key, self.files, name, self.features.get(name))
-            self._lengths[name] = cache.arrays(path, lambda: (None, {"n": self.scan_lengths(name)})).arrays["n"]
-        return self._lengths[name]
+            self._measured[name] = cache.arrays(path, lambda: (None, {"n": self.scan_lengths(name)})).arrays["n"]
+        return self._measured[name]
 
     @lazy
-    def _lengths(self) -> dict[str, np.ndarray]:
+    def _measured(self) -> dict[str, np.ndarray]:
         return {}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Protocol, Self, final
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Protocol, Self, TypeAlias, final
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from ..plan.order import Layout
 from ..storage.datafile import DataFile
 from ..storage.scratch import Memo
 from .reading import Ask, Names, Staged
+
+IndexPath: TypeAlias = "str | os.PathLike[str]"
 
 _BLOCK_BYTES = 4 << 20
 _BLOCK_RECORDS = 8192
@@ -144,15 +147,29 @@ class Source(ABC):
         """Has `"mapped"` if a feature comes from users' code, and `"loose"` if no schema describes it."""
         return frozenset[str]().union(*(parent.trace(name) for parent in self.parents if name in parent.features))
 
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """The size of the first axis that varies of a feature in these records.
+
+        Where an index has them, no others are loaded. Elsewhere all are measured once, even for no ids.
+        """
+        return self.measured(name)[ids]
+
+    @final
     def lengths(self, name: str) -> np.ndarray:
-        """The size of the first axis that varies of a feature in every record."""
+        """`lengths_of` every record, which it keeps in memory."""
+        if name not in self._all_lengths:
+            self._all_lengths[name] = self.lengths_of(name, np.arange(len(self)))
+        return self._all_lengths[name]
+
+    @lazy
+    def _all_lengths(self) -> dict[str, np.ndarray]:
+        return {}
+
+    def measured(self, name: str) -> np.ndarray:
+        """Every record's length, from one `scan_lengths`."""
         # Others can help with a scan through maps only if it begins before the memo's lock is taken.
         early = self.scan_lengths(name) if self.has_maps and ("lengths", name) not in self.memo else None
         return self.memo.get(("lengths", name), lambda: {"lengths": early or self.scan_lengths(name)})["lengths"]
-
-    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
-        """`lengths` of some records. Where they are stored, those of the others are not loaded."""
-        return self.lengths(name)[ids]
 
     def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         self.check_names([name])
@@ -253,8 +270,8 @@ class Origin(Source):
     def compressions(self) -> Sequence[str | None]:
         return ()
 
-    def save_index(self) -> list[str]:
-        """Write the index beside the files, and return the paths written."""
+    def save_index(self, path: IndexPath | None = None, storage_options: Mapping[str, Any] | None = None) -> list[str]:
+        """Write the index at `path`, or else beside the files, and return the paths written."""
         raise ValueError("this format has no index to save")
 
     def undecoded(self) -> Source | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._native.search import placed
 from .._support.lazy import lazy
 from ..columns.column import WHOLE, Column, Columns, concatenate, from_records, objects, offsets_of, owner, to_records
 from ..columns.conform import conform
@@ -59,9 +60,9 @@ class Zipped(Derived):
         start = super().preview(count)
         return self if start is self else Zipped(*(Slice(part, slice(count)) for part in start.parents))
 
-    def lengths(self, name: str) -> np.ndarray:
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
         self.check_names([name])
-        return next((part for part in self.parents if name in part.features), self.parent).lengths(name)
+        return next((part for part in self.parents if name in part.features), self.parent).lengths_of(name, ids)
 
 
 class Concatenated(Derived):
@@ -160,10 +161,28 @@ class Concatenated(Derived):
         start = super().preview(count)
         return start.parents[0] if start is not self and len(start.parents[0]) >= count else self
 
-    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
-        if any(len(part) and name in part.features and part.features[name].shape == () for part in self.parents):
-            return super().scan_lengths(name)
-        return iter([part.lengths(name) for part in self.parents if len(part)])
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """A dataset that is there several times is asked once."""
+        parts, numbers = self._distinct
+        if any(name in part.features and part.features[name].shape == () for part in parts):
+            return super().lengths_of(name, ids)
+        for part in () if len(ids) else parts:
+            part.lengths_of(name, ids)
+        places, own = placed(self._firsts, ids)
+        if len(parts) == 1:
+            return parts[0].lengths_of(name, own)
+        found = np.empty(len(ids), np.int64)
+        for number, where in groups(numbers.take(places)):
+            found[where] = parts[number].lengths_of(name, own[where])
+        return found
+
+    @lazy
+    def _distinct(self) -> tuple[list[Source], np.ndarray]:
+        """The parts that have records, each once, and where each of `parents` is among them."""
+        parts = {id(part): part for part in self.parents if len(part)}
+        numbers = {key: number for number, key in enumerate(parts)}
+        each = [numbers.get(id(part), 0) for part in self.parents]
+        return list(parts.values()), np.array(each, np.min_scalar_type(len(parts)))  # Narrow ones sort fastest.
 
     def scalars(self, name: str) -> np.ndarray | None:
         found = [part.scalars(name) for part in self.parents if len(part)]

@@ -62,8 +62,8 @@ class Merging(Derived):
     def keeps(self, name: str) -> bool:
         return self.inputs is not None and name not in self.outputs
 
-    def lengths(self, name: str) -> np.ndarray:
-        return self.parent.lengths(name) if self.keeps(name) else super().lengths(name)
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
+        return self.parent.lengths_of(name, ids) if self.keeps(name) else super().lengths_of(name, ids)
 
     def stage_outputs(self, ask: Ask, given: Staged) -> Staged:
         """`given` has the inputs of the records asked for. Under `ask.resizes` the result has `ROWS` too."""

@@ -58,9 +58,9 @@ class Renamed(Derived):
         old = next((old for old, new in self._mapping.items() if new == name), None)
         return None if old is None and name in self._mapping else self.parent.scalars(old or name)
 
-    def lengths(self, name: str) -> np.ndarray:
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
         self.check_names([name])
-        return self.parent.lengths(self._old_names.get(name, name))
+        return self.parent.lengths_of(self._old_names.get(name, name), ids)
 
     def preview(self, count: int) -> Source:
         start = super().preview(count)
@@ -92,5 +92,5 @@ class Enumerated(Derived):
 
         return Staged(numbered)
 
-    def lengths(self, name: str) -> np.ndarray:
-        return super().lengths(name) if name == self._name else self.parent.lengths(name)
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
+        return super().lengths_of(name, ids) if name == self._name else self.parent.lengths_of(name, ids)

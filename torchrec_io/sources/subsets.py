@@ -28,9 +28,8 @@ def _runs(count: int) -> Iterator[np.ndarray]:
 class Subset(Derived):
     """Some of the parent's records, unchanged."""
 
-    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
-        lengths = self.parent.lengths(name)
-        return (lengths[self.parent_ids(ids)] for ids in _runs(len(self)))
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
+        return self.parent.lengths_of(name, self.parent_ids(ids))
 
 
 class Slice(Subset):
@@ -176,8 +175,8 @@ class LengthFilter(_Filtered):
         self._name, self._least, self._most = name, least, most
 
     def _choose(self) -> Iterator[np.ndarray]:
-        lengths = self.parent.lengths(self._name)
-        return (ids[self._fits(lengths[ids])] for ids in _runs(len(self.parent)))
+        self.parent.lengths_of(self._name, np.arange(0))
+        return (ids[self._fits(self.parent.lengths_of(self._name, ids))] for ids in _runs(len(self.parent)))
 
     def _failures(self, columns: Columns) -> Sequence[bool] | np.ndarray:
         column = columns.get(self._name)

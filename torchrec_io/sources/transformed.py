@@ -107,6 +107,6 @@ class Transformed(Merging):
             return super().stage_cut(ask)
         return self.stage_outputs(ask, self.parent.stage(ask._replace(names=inputs)))
 
-    def lengths(self, name: str) -> np.ndarray:
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
         is_steps = self.transform.is_stepwise and name in self.transform.inputs and len(self.features[name].shape) > 3
-        return self.parent.lengths(name) if is_steps else super().lengths(name)
+        return self.parent.lengths_of(name, ids) if is_steps else super().lengths_of(name, ids)

@@ -6,13 +6,12 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .arrays import read_arrays, write_arrays
 from .atomic import PendingFiles
 from .backlog import Backlog
-from .datafile import DataFile
+from .saved import forget
 from .swap import swap
 
 _CHECKSUMS = (".{}.crc", "{}.crc", "{}.md5", "{}.sha256")
@@ -52,7 +51,7 @@ class PendingSet(PendingFiles):
         for path in Path(self.folder).glob(".torchrec_io-*.index") if spare else ():
             # Readers check each entry against its file, so one that stays does no harm.
             with contextlib.suppress(OSError, LookupError, TypeError, AttributeError):
-                _forget(path, set(spare))
+                forget(path, set(spare))
 
     def _older(self) -> set[str]:
         """The names of the files that this set replaces, and of the checksums and indexes that others made of those."""
@@ -81,19 +80,3 @@ def _lists_offsets(path: Path) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return bool(_OFFSET_LIST.match(file.read(64)))
     return False
-
-
-def _forget(path: Path, names: Collection[str]) -> None:
-    """Remove the entries of these files from a saved index."""
-    content = read_arrays(path)
-    if not content or content.note.keys().isdisjoint(names):
-        return
-    notes, offsets, stop = {}, [], 0
-    for name, note in content.note.items():
-        own = content.arrays["offsets"][stop : (stop := stop + note["count"] + 1)]
-        if name not in names:
-            notes[name] = note
-            offsets.append(own)
-    if not notes:
-        return path.unlink()
-    DataFile.at(str(path)).write_sibling(path.name, lambda out: write_arrays(out, notes, {"offsets": offsets}))

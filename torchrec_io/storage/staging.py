@@ -137,12 +137,11 @@ def _refuse_too_large(file: DataFile, size: int) -> None:
 
 @dataclass
 class Scanning:
-    """A file's plain bytes, open for one pass. `size` and `crc` are filled in when the pass is over."""
+    """A file's plain bytes, open for one pass. `size` is filled in when the pass is over."""
 
     stream: BinaryIO
     compression: str | None
     size: int
-    crc: int | None = None
 
 
 @contextlib.contextmanager
@@ -155,47 +154,54 @@ def open_with_start(file: DataFile, whole: bool) -> Iterator[tuple[DataFile, Bin
 
 
 @contextlib.contextmanager
-def open_for_scan(file: DataFile, detect: Callable[[DataFile], str | None], seeks: bool) -> Iterator[Scanning]:
+def open_for_scan(
+    file: DataFile,
+    detect: Callable[[DataFile], str | None],
+    seeks: bool,
+    show: Callable[[memoryview], None],
+    watch: Callable[[int], None],
+) -> Iterator[Scanning]:
     """Reading the stream to its end also makes the copy that reading records will need, if there is room.
 
-    For a scan that `seeks`, the copy is made first.
+    For a scan that `seeks`, the copy is made first. Of any other, `show` is given the plain bytes in order. `watch` is
+    told how many of the stored bytes are done.
     """
+    fits = file.size + TRAILER <= cache.limit()
     if seeks:
-        with open_local(file, verify=True) as stream:
+        if file.is_remote and fits:
+            stage(file, None, file.size, watch=watch)
+        with open_local(file, verify=True) if fits else file.open() as stream:
             yield Scanning(stream, None, file.size)
         file.check_unchanged()
         return
-    with open_with_start(file, whole=True) as (file, stored):
-        compression = detect(file)
-        if not needs_staging(file, compression):
-            yield Scanning(stored, None, file.size)
-            file.check_unchanged()
-            return
-        path, crc, keeping = staged_path(file), 0, True
-        _refuse_too_large(file, 0 if compression else file.size)
+    with open_with_start(file, whole=True) as (file, stored), contextlib.ExitStack() as stack:
+        compression, path, crc, out = detect(file), staged_path(file), 0, None
+        if needs_staging(file, compression) and fits:
+            stack.enter_context(cache.lock(path))
+            out = stack.enter_context(cache.writing(path))
 
         def keep(data: memoryview) -> None:
-            nonlocal crc, keeping
-            crc, size = isal_zlib.crc32(data, crc), tee.tell() + len(data)
-            if compression:
-                _refuse_too_large(file, size)
+            nonlocal crc, out
+            show(data)
+            watch(stored.tell())
+            size = (tee.tell() + len(data) if compression else file.size) + TRAILER
             # Waiting for room could deadlock with other scans, whose copies grow too.
-            if keeping := keeping and out.reserve((size if compression else file.size) + TRAILER):
+            if out and size <= cache.limit() and out.reserve(size):
+                crc = isal_zlib.crc32(data, crc)
                 out.write(data)
-            else:
+            elif out:
                 out.close()
+                out = None
 
-        with cache.lock(path), cache.writing(path) as out:
-            tee = Tee(inflated(stored, file.path, compression), keep)
-            scanning = Scanning(io.BufferedReader(tee), compression, file.size)
-            yield scanning
-            if compression or tee.tell() == file.size:
-                while scanning.stream.read(_CHUNK):
-                    pass
-                file.check_unchanged()
-                scanning.size, scanning.crc = tee.tell(), crc
-                if keeping:
-                    _publish(out, crc, path)
+        tee = Tee(inflated(stored, file.path, compression), keep)
+        scanning = Scanning(io.BufferedReader(tee), compression, file.size)
+        yield scanning
+        while (compression or tee.tell() == file.size) and scanning.stream.read(_CHUNK):
+            pass
+        file.check_unchanged()
+        scanning.size = tee.tell() if compression else file.size
+        if out and tee.tell() == scanning.size:
+            _publish(out, crc, path)
 
 
 class Tee(io.RawIOBase):

@@ -16,6 +16,7 @@ class ArrayRecordDataset(Dataset):
         features: None to infer all features, a list of names to infer those, or a dict of `Feature`s, in which the
             entry `...: ...` infers the rest. Inferring reads all the data once.
         raw: give `{"record": bytes}` for each payload, whatever it holds.
+        index: the path or URL that was given to `save_index`, if the index is not beside the data.
         storage_options: for fsspec, if `files` are URLs.
 
     >>> from array_record.python.array_record_module import ArrayRecordWriter

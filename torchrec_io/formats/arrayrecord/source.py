@@ -13,7 +13,7 @@ from ...columns.column import owner
 from ...errors import Place, RowError
 from ...features import FeatureSpec
 from ...plan.order import Layout
-from ...sources.base import Fetcher, Source, digest
+from ...sources.base import Fetcher, IndexPath, Source, digest
 from ...storage.index import FileScan, Index, is_quick_to_open
 from ...storage.paths import DataFile, Files, find_files
 from ...storage.sides import NOT_RECORDS
@@ -55,11 +55,13 @@ class ArrayRecordSource(ExampleSource):
         features: FeatureSpec = None,
         raw: bool = False,
         *,
+        index: IndexPath | None = None,
         storage_options: Mapping[str, object] | None = None,
     ) -> ArrayRecordSource:
         request = request_for(features, raw)
         package.module()
-        return cls(find_files(files, (*NOT_RECORDS, "*.tfrecord*"), storage_options, is_arrayrecord), request)
+        found = find_files(files, (*NOT_RECORDS, "*.tfrecord*"), storage_options, is_arrayrecord)
+        return cls(found, request).indexed_at(index, storage_options)
 
     @property
     def index_key(self) -> object:
@@ -70,9 +72,9 @@ class ArrayRecordSource(ExampleSource):
         """An index that has inferred every feature serves any request, and the counts alone are quicker to fetch."""
         return [] if self._to_infer == [] else [self.index_key, ("arrayrecord", _INDEX_VERSION, None)]
 
-    def save_index(self) -> list[str]:
+    def save_index(self, path: IndexPath | None = None, storage_options: Mapping[str, Any] | None = None) -> list[str]:
         """The counts are in the files already, so only inferred features leave anything to write."""
-        return [] if self._to_infer == [] else super().save_index()
+        return [] if self._to_infer == [] else super().save_index(path, storage_options)
 
     def compression(self, file: DataFile) -> str | None:
         return None

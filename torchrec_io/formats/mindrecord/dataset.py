@@ -16,6 +16,7 @@ class MindRecordDataset(Dataset):
             the rest.
         skip_damaged: leave out up to this many rows that do not decode, with a warning, instead of raising. A damaged
             length costs all the rows of its page.
+        index: the path or URL that was given to `save_index`, if the index is not beside the data.
         storage_options: for fsspec, if `files` are URLs.
 
     >>> _ = rio.convert.to_mindrecord(ds, "train.mindrecord")

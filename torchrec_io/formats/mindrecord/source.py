@@ -16,7 +16,7 @@ from ...columns.conform import conform
 from ...errors import CorruptRecordError, Place, RecordError, RowError, SchemaError, unknown_feature
 from ...features import Feature, FeatureSpec, Request
 from ...plan.order import Layout
-from ...sources.base import Source, digest
+from ...sources.base import IndexPath, Source, digest
 from ...sources.combined import Concatenated
 from ...storage.index import FileScan, is_at_hand
 from ...storage.paths import DataFile, Files
@@ -54,13 +54,14 @@ class MindRecordSource(FileSource):
         features: FeatureSpec = None,
         *,
         skip_damaged: int = 0,
+        index: IndexPath | None = None,
         storage_options: Mapping[str, object] | None = None,
     ) -> Source:
         """Sets whose numbers are of different types are decoded apart, and each is cast to the `Feature` given."""
         request = Request.parse(features)
         shards = find_shards(files, storage_options, [name for name, given in request.named.items() if given])
         alike = itertools.groupby(shards, lambda shard: shard.header.schema)
-        sets = [cls(list(run), request).skipping(skip_damaged) for _, run in alike]
+        sets = [cls(list(run), request).skipping(skip_damaged).indexed_at(index, storage_options) for _, run in alike]
         return Concatenated(*sets) if sets[1:] else sets[0]
 
     @lazy

@@ -14,6 +14,7 @@ from ...columns.values import DType
 from ...errors import Place, SchemaError, nearest
 from ...features import Feature, FeatureSpec, Request, as_names
 from ...plan.order import Layout
+from ...sources.base import IndexPath
 from ...storage.paths import DataFile, Files, find_files
 from .csv_decode import Decoder, may_be_missing
 from .csv_header import Options
@@ -44,6 +45,7 @@ class CsvSource(TextSource):
         empty_rows: str | None = None,
         encoding: str = "utf-8",
         skip_damaged: int = 0,
+        index: IndexPath | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._request = request = Request.parse(features)
@@ -70,7 +72,7 @@ class CsvSource(TextSource):
             raise TypeError(f"float_dtype must be a floating-point dtype, not {float_dtype!r}")
         self._float_dtype, self.encoding = Feature(float_dtype).dtype, self._options.encoding
         super().__init__(find_files(files, storage_options=storage_options))
-        self.skipping(skip_damaged)
+        self.skipping(skip_damaged).indexed_at(index, storage_options)
 
     @property
     def scanner_key(self) -> Any:

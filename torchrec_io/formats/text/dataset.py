@@ -19,6 +19,7 @@ class TextLineDataset(Dataset):
         comment: leave out the lines that start with this.
         encoding: the files' encoding, or None to get `bytes`.
         skip_damaged: leave out up to this many records that cannot be read, with a warning, instead of raising.
+        index: the path or URL that was given to `save_index`, if the index is not beside the data.
         storage_options: for fsspec, if `files` are URLs.
 
     Example:
@@ -53,6 +54,7 @@ class CsvDataset(Dataset):
             If not, those below the last record are skipped, and others raise.
         encoding: the files' encoding.
         skip_damaged: leave out up to this many records that cannot be read, with a warning, instead of raising.
+        index: the path or URL that was given to `save_index`, if the index is not beside the data.
         storage_options: for fsspec, if `files` are URLs.
 
     Example:
@@ -80,6 +82,7 @@ class LibSVMDataset(Dataset):
         zero_based: indices are used as written. If False they count from 1, and 1 is subtracted.
         multilabel: `label` is a list, written with commas.
         skip_damaged: leave out up to this many records that cannot be read, with a warning, instead of raising.
+        index: the path or URL that was given to `save_index`, if the index is not beside the data.
         storage_options: for fsspec, if `files` are URLs.
 
     Example:

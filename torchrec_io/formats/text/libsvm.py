@@ -17,6 +17,7 @@ from ...columns.column import Column, Columns, offsets_of, owner
 from ...columns.values import DType
 from ...errors import CorruptRecordError, RowError, SchemaError
 from ...features import Feature, cast, inferred
+from ...sources.base import IndexPath
 from ...storage.paths import Files, find_files
 from .decoding import excerpt
 from .numbers import FLOAT, Numbers, parse_numbers
@@ -42,6 +43,7 @@ class LibSVMSource(TextSource):
         zero_based: bool = True,
         multilabel: bool = False,
         skip_damaged: int = 0,
+        index: IndexPath | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if zero_based not in (True, False):
@@ -55,7 +57,7 @@ class LibSVMSource(TextSource):
         if self._value.is_text or self._label_dtype in ("str", "bytes"):
             raise TypeError(f"dtype and label_dtype must be numeric, not {dtype!r} and {label_dtype!r}")
         super().__init__(find_files(files, storage_options=storage_options))
-        self.skipping(skip_damaged)
+        self.skipping(skip_damaged).indexed_at(index, storage_options)
 
     @property
     def scanner_key(self) -> Any:

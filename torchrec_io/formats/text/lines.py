@@ -17,6 +17,7 @@ from ..._support.lazy import lazy
 from ...columns.blobs import Blobs
 from ...columns.column import Column, Columns, objects
 from ...features import Feature
+from ...sources.base import IndexPath
 from ...storage.paths import DataFile, Files, find_files
 from .decoding import codec_name, decoded, is_decodable
 from .scanning import CR, LF, Chunk, Scanner, TextFault, TextSource, whole_lines
@@ -37,6 +38,7 @@ class TextLineSource(TextSource):
         *,
         encoding: str | None = "utf-8",
         skip_damaged: int = 0,
+        index: IndexPath | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if comment is not None and not (isinstance(comment, str | bytes) and comment):
@@ -44,7 +46,7 @@ class TextLineSource(TextSource):
         self._skip, self._comment = whole_number(skip, "skip"), comment
         self.encoding = None if encoding is None else codec_name(encoding)
         super().__init__(find_files(files, storage_options=storage_options, is_data=_is_json_lines))
-        self.skipping(skip_damaged)
+        self.skipping(skip_damaged).indexed_at(index, storage_options)
 
     @property
     def scanner_key(self) -> Any:

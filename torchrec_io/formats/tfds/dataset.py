@@ -21,6 +21,7 @@ class TFDSDataset(Dataset):
         skip_damaged: leave out up to this many damaged or missing records, with a warning, instead of raising. The
             split's shards are then all scanned first. A slice keeps the bounds that it has without damage. Only for
             TFRecord shards.
+        index: the path or URL that was given to `save_index`, if the index is not beside the data.
         storage_options: for fsspec, if `directory` is a URL.
 
     >>> import json, pathlib, shutil

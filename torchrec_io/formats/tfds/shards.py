@@ -15,6 +15,7 @@ from ...features import Feature, Request
 from ...plan.order import Layout
 from ...sources.base import digest
 from ...storage import cache
+from ...storage.entries import Entry
 from ...storage.index import FileScan, Index
 from ...storage.paths import DataFile, refuse_lfs_pointer
 from ...storage.staging import open_local
@@ -23,6 +24,7 @@ from ..arrayrecord.reader import Reader
 from ..arrayrecord.source import ArrayRecordSource
 from ..tfrecord import framing
 from ..tfrecord.examples import ExampleSource
+from ..tfrecord.lengths import is_measurable
 from ..tfrecord.source import TFRecordSource
 
 _SAMPLED_BYTES = 4096
@@ -87,10 +89,6 @@ class Shards(ExampleSource):
                 start = stream.read(_SAMPLED_BYTES)
         return digest(self.counts, self.layout.sizes, start, *([self.index.fingerprint] if self.damaged else []))
 
-    def save_index(self) -> list[str]:
-        """The counts are beside the data already, so only a scan for damage leaves anything to write."""
-        return super().save_index() if self.skip_damaged else []
-
     def step_size(self, name: str) -> int:
         return 1 if name in self._sequences and self._features[name].encoding else super().step_size(name)
 
@@ -106,15 +104,40 @@ class TFRecordShards(Shards, TFRecordSource):
                 raise _miscounted(file, f"only {file.size} bytes", count)
 
     @property
-    def _is_lazy(self) -> bool:
-        return self.sampled is None and not self.skip_damaged
+    def _to_measure(self) -> dict[str, Feature]:
+        return {name: feature for name, feature in self._features.items() if is_measurable(feature)}
+
+    @property
+    def saved_keys(self) -> Sequence[object]:
+        """What is left out depends on the counts. Otherwise one index serves every split."""
+        return [("tfds", super().saved_keys[0], digest(self.counts))] if self.skip_damaged else super().saved_keys
+
+    @lazy
+    def _saved(self) -> dict[DataFile, Entry] | None:
+        """The entries of a saved index. One that lies beside the data counts only if it serves every shard."""
+        found = self.saved_entries()
+        return found if self.files and (self.index_at or len(found) == len(set(self.files))) else None
+
+    @property
+    def _has_saved(self) -> bool:
+        return self.sampled is None and not self.skip_damaged and self._saved is not None
 
     @lazy
     def index(self) -> Index:
-        if not self._is_lazy:
+        if self.sampled is not None or self.skip_damaged:
             return super().index
         counts = self.counts.tolist()
-        return Index.of_counts(self, counts, functools.partial(_offsets, self.files, counts))
+        if self._saved is None:
+            return Index.of_counts(self, counts, functools.partial(_offsets, self.files, counts))
+        found = Index.of_entries(self, self._saved)
+        for shard in np.flatnonzero(found.counts != self.counts)[:1]:
+            raise _miscounted(self.files[shard], f"{found.counts[shard]} records", counts[shard])
+        return found
+
+    @lazy
+    def layout(self) -> Layout:
+        """With a saved index no shard is scanned when it is reached, so they are like any TFRecord files."""
+        return super(Shards, self).layout if self._has_saved else super().layout
 
     def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
         """The metadata's count tells how many records a stretch without framing held, or a cut end."""

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
 
+from ..._native.search import placed
 from ..._support.lazy import lazy
-from ...columns.column import Columns, owner
+from ...columns.column import Columns
 from ...errors import Place, RowError, SchemaError, nearest
 from ...features import Feature, FeatureSpec, Request
 from ...plan.order import Layout
-from ...sources.base import Derived, digest
+from ...sources.base import Derived, IndexPath, digest
 from ...sources.reading import Ask, Staged
 from ...storage.paths import DataFile
 from .fields import Field, field_for
@@ -47,6 +48,7 @@ class TFDSSource(Derived):
         decode_images: bool = False,
         *,
         skip_damaged: int = 0,
+        index: IndexPath | None = None,
         storage_options: Mapping[str, object] | None = None,
     ) -> TFDSSource:
         request, info = Request.parse(features), find_info(os.fsdecode(directory), storage_options)
@@ -72,6 +74,7 @@ class TFDSSource(Derived):
         }
         kind = TFRecordShards if stored_as == "tfrecord" else ArrayRecordShards
         shards = kind(files, [shard.records for shard in chosen], stored, declared, sequences, skip_damaged)
+        shards.indexed_at(index, storage_options)
         spans = np.array([(shard.start, shard.stop) for shard in chosen], np.int64).reshape(-1, 2)
         return cls(shards, spans, fields, schema, info)
 
@@ -124,7 +127,7 @@ class TFDSSource(Derived):
         return shifts if shifts.any() else None
 
     def parent_ids(self, ids: np.ndarray) -> np.ndarray:
-        return ids if self._shifts is None else ids + self._shifts[owner(self.layout.firsts, ids)]
+        return ids if self._shifts is None else ids + self._shifts[placed(self.layout.firsts, ids)[0]]
 
     def stage(self, ask: Ask) -> Staged:
         return self.staged_with(self._read, ask)
@@ -139,11 +142,10 @@ class TFDSSource(Derived):
         except RowError as error:
             raise error.at(self.place(int(ids[error.row]))) from None
 
-    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
         if name not in self._fields or not self._fields[name].is_plain:
-            return super().scan_lengths(name)
-        spans = self._spans + self.parent.layout.firsts[:-1, None]
-        return (self.parent.lengths(name)[start:stop] for start, stop in spans.tolist())
+            return super().lengths_of(name, ids)
+        return self.parent.lengths_of(name, self.parent_ids(ids))
 
     def parent_count(self, count: int) -> int | None:
         """Only for records that the first shard is sure to have."""

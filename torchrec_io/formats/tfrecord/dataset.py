@@ -15,8 +15,9 @@ class TFRecordDataset(Dataset):
             entry `...: ...` infers the rest.
         raw: give `{"record": bytes}` for each payload, whatever it holds.
         skip_damaged: leave out up to this many damaged records, with a warning, instead of raising.
-        index: the index files of DALI or of the `tfrecord` package, one for each data file and spelled as `files` is.
-            With `raw` or a `Feature` for every name they save the scan. They are checked against the data.
+        index: the path or URL that was given to `save_index`, if the index is not beside the data. Or the index files
+            of DALI or of the `tfrecord` package, one for each data file and spelled as `files` is. With `raw` or a
+            `Feature` for every name those save the scan. They are checked against the data.
         storage_options: for fsspec, if `files` are URLs.
 
     >>> records = rio.TFRecordDataset("train.tfrecord", ["label"])

@@ -134,8 +134,12 @@ class ExampleSource(FileSource):
         """A variable-length feature is empty where it is missing, so a mistyped name would be empty everywhere."""
         given = self.request.named.items() if self.request else ()
         unseen = [name for name, f in given if f and not f.is_fixed and f.default is None and not f.optional]
+        unseen = [name for name in unseen if not self._is_known_to_exist(name)]
         if name := self._first_without(unseen, lambda totals: totals[:, PRESENT]):
             raise unknown_feature(name, self._sampled_names(), Place(self.files[0].path))
+
+    def _is_known_to_exist(self, name: str) -> bool:
+        return False
 
     def _check_steps_exist(self) -> None:
         """If every record has one bytes value, that is a whole array of unknown shape rather than a single step."""

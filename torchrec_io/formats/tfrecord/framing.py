@@ -164,12 +164,17 @@ def gather_payloads(index: Index, ids: np.ndarray) -> tuple[Blobs, Blobs]:
     """These records and their payloads, with both CRCs of each checked. Raises `RowError`."""
     crcs = np.full(len(ids), -1)
     records = index.gather(ids, Checksums(HEADER, FOOTER, crcs))
+    return records, checked_payloads(records, crcs)
+
+
+def checked_payloads(records: Blobs, crcs: np.ndarray) -> Blobs:
+    """`crcs` has that of each payload, or -1 where it is not known yet. Raises `RowError`."""
     starts, stops = records.starts + HEADER, records.stops - FOOTER
     fill_long_crcs(records.buffer, starts, stops, crcs)
     row, status = _check(records.buffer, records.starts, records.stops, crcs, stops)
     if row >= 0:
         raise RowError(row, _PAYLOAD_CRC if status == _BAD_PAYLOAD else _LENGTH_CRC, kind=CorruptRecordError)
-    return records, Blobs(records.buffer, starts, stops)
+    return Blobs(records.buffer, starts, stops)
 
 
 def frame(values: Blobs) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,6 +73,8 @@ class Summarizer:
         names = dict.fromkeys(at.split_name(name)[0] for name in wanted or ())
         self.keys = keys or Keys([(name, section) for name in names for section in (0, 1)])
         self._seen: dict[tuple[str, Any], Seen] = {}
+        self.show: Callable[[Located, Keys, int], None] = lambda located, keys, row: None
+        """Is given each block of an `add` once it is located, and the row at which it starts."""
 
     def add(self, payloads: Blobs, first: int, offsets: np.ndarray) -> None:
         """Take in some records, all or none. Raises `RowError`."""
@@ -89,6 +91,7 @@ class Summarizer:
             except RowError as error:
                 raise RowError(done + error.row, error.cause, error.feature, error.kind) from None
             found += self._sum_up(located, first + done, offsets[done:])
+            self.show(located, self.keys, done)
             done += count
         for key, seen in found:
             _add(self._seen, key, seen)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
@@ -10,8 +11,8 @@ import numpy as np
 
 from ...columns.blobs import Blobs
 from ...errors import CorruptRecordError, Place, RowError
-from ...features import FeatureSpec, Request
-from ...sources.base import Source
+from ...features import Feature, FeatureSpec, Request
+from ...sources.base import IndexPath, Source
 from ...storage.index import FileScan
 from ...storage.paths import DataFile, Files
 from . import framing
@@ -19,6 +20,7 @@ from .examples import ExampleSource, request_for
 from .finding import find_tfrecords
 from .given import GivenIndexes
 from .infer import Summarizer
+from .lengths import Measurer, has_values, is_measurable, lengths_in
 from .locate import Keys
 
 _INDEX_VERSION = 1
@@ -50,25 +52,56 @@ class TFRecordSource(ExampleSource):
         index: Files | None = None,
         storage_options: Mapping[str, object] | None = None,
     ) -> TFRecordSource:
-        if index is not None and skip_damaged:
-            raise ValueError("skip_damaged has to scan the data for damage, so it takes no index")
-        request = request_for(features, raw)
-        found = find_tfrecords(files, storage_options)
-        given = None if index is None else GivenIndexes(index, found, storage_options)
-        return cls(found, request, given=given).skipping(skip_damaged)
+        source = cls(find_tfrecords(files, storage_options), request_for(features, raw)).skipping(skip_damaged)
+        return source.indexed_at(None, storage_options) if index is None else source._with_index(index, storage_options)
+
+    def _with_index(self, index: Files, storage_options: Mapping[str, object] | None) -> TFRecordSource:
+        """One of ours, or else those of other tools. A folder that has both gives those."""
+        self.indexed_at(None, storage_options)
+        where = self._where(index) if isinstance(index, str | os.PathLike) else None
+        self.index_at = where if where and where.find(self.saved_keys) else None
+        if where and self.index_at and (self.skip_damaged or where.file()):
+            return self
+        if self.skip_damaged:
+            raise ValueError("skip_damaged has to scan for damage, so it takes no index but one that it has saved")
+        try:
+            self._given, self.index_at = GivenIndexes(index, self.files, storage_options), None
+        except (FileNotFoundError, ValueError) as error:
+            if not self.index_at:
+                error.args = (f"{error}. Nor is `index` what save_index(path) wrote for a dataset with these options",)
+                raise
+        return self
+
+    @property
+    def _to_measure(self) -> dict[str, Feature]:
+        """The given features whose lengths the scan must keep, besides those that it infers."""
+        given = self.request.named.items() if self.request else ()
+        return {name: feature for name, feature in given if feature and is_measurable(feature)}
 
     @property
     def index_key(self) -> object:
-        return "tfrecord", _INDEX_VERSION, self._to_infer, self.skip_damaged, self._given and self._given.key
+        measured = sorted((name, feature.encoding or "") for name, feature in self._to_measure.items())
+        return "tfrecord", _INDEX_VERSION, self._to_infer, self.skip_damaged, self._given and self._given.key, measured
 
     @property
     def saved_keys(self) -> Sequence[object]:
-        """An index that has inferred every feature serves any request."""
-        every = ("tfrecord", _INDEX_VERSION, None, self.skip_damaged, None)
-        return [] if self._given else [self.index_key] + [every] * (self._to_infer is not None)
+        """An index that has inferred every feature serves any request. One that lacks some lengths still serves."""
+        wanted = [self._to_infer] + [None] * (self._to_infer is not None)
+        return [] if self._given else [("tfrecord", _INDEX_VERSION, names, self.skip_damaged) for names in wanted]
 
-    def save_index(self) -> list[str]:
-        return TFRecordSource(self.files, self.request).save_index() if self._given else super().save_index()
+    def save_index(self, path: IndexPath | None = None, storage_options: Mapping[str, Any] | None = None) -> list[str]:
+        if self._given:
+            return self.remade(_given=None).save_index(path, storage_options)
+        return super().save_index(path, storage_options)
+
+    def stored_lengths(self, name: str, ids: np.ndarray) -> np.ndarray | None:
+        found, feature = super().stored_lengths(name, ids), self.features.get(name)
+        if found is not None or not feature or self.request is None:
+            return found
+        return lengths_in(self.index, name, feature, bool(feature.encoding and self.step_size(name)), ids)
+
+    def _is_known_to_exist(self, name: str) -> bool:
+        return has_values(self.index, name)
 
     def known_scan(self, file: DataFile) -> FileScan | None:
         return self._given.in_place_of_scan(file) if self._given and self._to_infer == [] else None
@@ -78,7 +111,10 @@ class TFRecordSource(ExampleSource):
 
     def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
         wanted = self._to_infer
+        measurer = Measurer(self._to_measure if most is None else {}, wanted)
         summarizer = None if wanted == [] else Summarizer(file.path, wanted, self._known_keys)
+        if summarizer and most is None:
+            summarizer.show = measurer.note
         offsets, damaged, gaps, end, digest = [], list[Any](), [], 0, 0
         count, largest, check_payloads = 0, 0, bool(summarizer or self.skip_damaged)
         for found in framing.scan(stream, file.path, check_payloads, resume=bool(self.skip_damaged)):
@@ -95,6 +131,7 @@ class TFRecordSource(ExampleSource):
                 with _placing(file, found):
                     summarizer.add(found.payloads, found.first, found.offsets)
                 self._known_keys = summarizer.keys
+            measurer.end_chunk(found.payloads, is_checked=check_payloads)
             offsets.append(found.offsets)
             count, end, digest = count + len(found.offsets), found.end, found.digest
             if most is not None and count >= most:
@@ -104,7 +141,9 @@ class TFRecordSource(ExampleSource):
         summary = {"features": summarizer.summary() if summarizer else [], "damaged": damaged}
         if gaps:  # For each damage, the intact records before it, and whether its count is only an estimate.
             summary["gaps"] = gaps
-        scanned = FileScan(np.concatenate([*offsets, [end]]), f"{digest:x}-{end}", summary)
+        scanned = FileScan(
+            np.concatenate([*offsets, [end]]), f"{digest:x}-{end}", summary, None, None if most else measurer
+        )
         if self._given and most is None:
             self._given.check(file, scanned.offsets)
         return scanned
