@@ -18,14 +18,14 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from isal import isal_zlib
 
 from torchrec_io import RecordError, TFRecordWriter
 from torchrec_io.formats.tfrecord.source import TFRecordSource
-from torchrec_io.storage import cache
-from torchrec_io.storage.arrays import read_arrays, write_arrays
+from torchrec_io.storage import cache, saved
+from torchrec_io.storage.datafile import DataFile
+from torchrec_io.storage.entries import OFFSETS
+from torchrec_io.storage.pages import pack
 
-SUMMARY = rb': "{\"features\": [], \"damaged\": []}"'
 ODD_NUMBERS = [-1, 0, 1, 15, 16, 2**31, 2**32, 2**62, 2**63 - 1, -(2**63)]
 ODD_VALUES = [*ODD_NUMBERS, 2**64, None, True, 1.5, "", "gzip", "zlib", "\ud800", [], [1], {}]
 
@@ -44,26 +44,29 @@ def mutated(rng, content):
 
 
 def forge(rng, path):
-    """Changes a saved index, all but the format's own summary, and keeps its checksum right."""
-    note, arrays = read_arrays(path)
-    offsets, way = arrays["offsets"].copy(), rng.randrange(4)
+    """Changes a saved index, all but the format's own summary, and keeps its checksums right."""
+    rows = saved.read_rows(DataFile.at(str(path)))
+    packed, table = [bytes(row.entry.packed()) for row in rows], [[*row[:-1], row.entry.note] for row in rows]
+    number, way = rng.randrange(len(rows)), rng.randrange(4)
+    entry, note = rows[number].entry, table[number][-1]
     if way == 0:
-        before = content = path.read_bytes()[:-8]
-        while content == before or content.count(SUMMARY) != before.count(SUMMARY):
-            content = mutated(rng, before)
-        path.write_bytes(content + isal_zlib.crc32(content).to_bytes(4, "little") + b"rio\x01")
-        return
-    if way == 1:
+        fields = rng.choice([table[number], note["offsets"]])
+        at = rng.randrange(len(fields))
+        fields[at] = rng.choice([*ODD_VALUES, fields[at] - 1 if isinstance(fields[at], int) else None])
+    elif way == 1:
+        offsets, out = entry.values(entry.packing(OFFSETS)), bytearray()
         at = rng.randrange(len(offsets))
-        offsets[at] = rng.choice([*ODD_NUMBERS, offsets[at] + rng.randint(-20, 20), offsets[at - 1]])
+        offsets[at] = rng.choice([*ODD_NUMBERS[:7], offsets[at] + rng.randint(-20, 20), offsets[at - 1]])
+        note["offsets"] = pack(offsets, 1, entry.seed, out)
+        packed[number], note["packed"] = out, len(out)
     elif way == 2:
-        own = rng.choice(list(note.values()))
-        key = rng.choice([key for key in own if key != "summary"])
-        own[key] = rng.choice([*ODD_VALUES, own[key] - 1 if isinstance(own[key], int) else None])
+        key = rng.choice([key for key in note if key != "summary"])
+        note[key] = rng.choice([*ODD_VALUES, note[key] - 1 if isinstance(note[key], int) else None])
     else:
-        note, offsets = rng.choice([note, *ODD_VALUES]), offsets[: rng.randrange(len(offsets) + 1)]
+        table = rng.choice([table[:1], table[::-1], table * 2, *ODD_VALUES])
     with open(path, "wb") as out:
-        write_arrays(out, note, {"offsets": offsets})
+        out.write(b"".join(packed))
+        saved.write_table(table, out)
 
 
 def fuzz(folder, seed, count=None, seconds=float("inf")):
@@ -78,16 +81,16 @@ def fuzz(folder, seed, count=None, seconds=float("inf")):
 
     expected, source = records(), TFRecordSource.open(files, raw=True)
     ((cached, _),) = cache.entries()
-    saved, given = Path(source.save_index()[0]), [folder / "0.idx", folder / "1.idx"]
+    beside, given = Path(source.save_index()[0]), [folder / "0.idx", folder / "1.idx"]
     table = np.column_stack(source.index.ranges(np.arange(len(source))))
     for number, path in enumerate(given):
         np.savetxt(path, table[table[:, 0] == number, 1:], "%d")
-    intact = {path: path.read_bytes() for path in (cached, saved, *given)}
+    intact = {path: path.read_bytes() for path in (cached, beside, *given)}
     for _ in itertools.islice(itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count()), count):
         cache.clear()
-        path = rng.choice([cached, saved, saved, *given])
+        path = rng.choice([cached, beside, beside, *given])
         path.write_bytes(intact[path])
-        forged = path == saved and rng.random() < 0.7
+        forged = path == beside and rng.random() < 0.7
         forge(rng, path) if forged else path.write_bytes(mutated(rng, intact[path]))
         try:
             assert records(given if path in given else None) == expected, path.read_bytes()

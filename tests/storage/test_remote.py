@@ -205,13 +205,11 @@ def test_many_laps_over_a_thin_subset_are_not_taken_for_thrashing(data, server, 
     assert sorted(read(ds)) == sorted(list(range(0, 4800, 50)) * 8)
 
 
-def test_a_file_larger_than_the_cache_is_refused_before_it_is_fetched(data, server, monkeypatch):
-    size = write_files(data, 1, 20, size=1_000_000)
+def test_a_file_larger_than_the_cache_is_scanned_without_a_copy(data, server, monkeypatch):
+    size = write_files(data, 1, 20, size=100_000)
     monkeypatch.setenv("TORCHREC_IO_CACHE_LIMIT", "1M")
-    server.rate = 50e6
-    with pytest.raises(rio.RecordError, match="larger than the cache's limit"):
-        len(dataset(server.url))
-    assert server.take_count() < size / 2
+    assert len(dataset(server.url)) == 20 and server.take_count() < 1.1 * size
+    assert sum(status.st_size for _, status in rio.storage.cache.entries()) < 10_000
 
 
 def test_files_are_fetched_ahead_and_a_dropped_iterator_stops_that(data, server):

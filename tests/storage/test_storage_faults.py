@@ -292,14 +292,12 @@ def test_a_gzip_stream_of_rubbish_is_refused_at_once(data):
         len(rio.TFRecordDataset(data))
 
 
-@pytest.mark.parametrize("guard", ["ratio", "cache"])
-def test_a_gzip_stream_of_records_without_end_is_refused(data, monkeypatch, guard):
+@pytest.mark.parametrize("limit", ["1G", "8M"])
+def test_a_gzip_stream_of_records_without_end_is_refused(data, monkeypatch, limit):
     bomb(data, framed([bytes(16_368)]))
-    if guard == "ratio":
-        monkeypatch.setattr(compression, "_ANY_RATIO_BYTES", 32 << 20)
-    else:
-        monkeypatch.setenv("TORCHREC_IO_CACHE_LIMIT", "32M")
-    with pytest.raises(rio.RecordError, match=r"bomb.*(inflates more than|larger than the cache's limit)"):
+    monkeypatch.setattr(compression, "_ANY_RATIO_BYTES", 32 << 20)
+    monkeypatch.setenv("TORCHREC_IO_CACHE_LIMIT", limit)
+    with pytest.raises(rio.RecordError, match=r"bomb.*inflates more than"):
         len(rio.TFRecordDataset(data, raw=True))
     assert not store.entries()
 

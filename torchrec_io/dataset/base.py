@@ -22,10 +22,7 @@ from ..plan.order import DEFAULT_WINDOW
 from ..plan.position import Position
 from ..plan.state import from_state, to_state
 from ..plan.steps import TAILS, Tail
-from ..runtime import (
-    scanning,  # noqa: F401
-    working,
-)
+from ..runtime import working
 from ..runtime.fetchers import stand_in
 from ..runtime.iterator import items_of, read_blocks
 from ..runtime.passes import Choice, Passes

@@ -5,14 +5,13 @@ import multiprocessing
 import os
 import shutil
 import signal
+from pathlib import Path
 
-import numpy as np
 import pytest
 from writers_support import MINDRECORD, TFRECORD, each_format, numbers, record
 
 import torchrec_io as rio
 from torchrec_io.mindrecord import FileWriter
-from torchrec_io.storage.arrays import read_arrays
 
 
 def contents(folder):
@@ -59,11 +58,10 @@ def test_other_files_are_kept_with_their_saved_indexes(format, tmp_path):
     (index,) = format.dataset([*format.write(tmp_path / "x", 9, 2), *others]).save_index()
     paths = format.write(tmp_path / "x", 2, 11, overwrite=True)
     assert kept.items() <= contents(tmp_path).items() and numbers(format.dataset(paths)) == [0, 1]
-    thinned = read_arrays(index)
+    thinned = Path(index).read_bytes()
     os.unlink(index)
     format.dataset(others).save_index()
-    assert thinned.note == read_arrays(index).note
-    np.testing.assert_array_equal(thinned.arrays["offsets"], read_arrays(index).arrays["offsets"])
+    assert thinned == Path(index).read_bytes()
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
