@@ -54,11 +54,11 @@ def test_one_file_holds_the_indexes_of_several_formats(data, tmp_path, no_scans)
         yield rio.LibSVMDataset(data / "t.svm", 2, **options)
         yield rio.MindRecordDataset(data / "m", **options)
 
-    expected = plain(rio.zip(*parts()))
+    expected = plain(list(rio.zip(*parts())))
     assert rio.zip(*parts()).save_index(tmp_path / "all") == [str(tmp_path / "all")]
     cache.clear()
     no_scans()
-    assert plain(rio.zip(*parts(index=tmp_path / "all"))) == expected and len(expected) == 2
+    assert plain(list(rio.zip(*parts(index=tmp_path / "all")))) == expected and len(expected) == 2
 
 
 def test_files_of_one_name_and_size_are_told_apart(data, server, tmp_path, no_scans):

@@ -180,4 +180,4 @@ def test_a_copy_of_text_has_a_checksum_for_each_page(data, server, tmp_path):
     assert rio.TextLineDataset(data).source.index.page_crcs(0, 0, 1) is None
     shutil.copytree(data, tmp_path / "copy")
     os.utime(tmp_path / "copy" / "t.txt")
-    assert plain(rio.TextLineDataset(tmp_path / "copy").slice(19_999, None)) == [{"text": "line 19999"}]
+    assert list(rio.TextLineDataset(tmp_path / "copy").slice(19_999, None)) == [{"text": "line 19999"}]

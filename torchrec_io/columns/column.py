@@ -92,6 +92,16 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndar
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths), offsets
 
 
+def cut(starts: np.ndarray, stops: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Cut intervals at edges. Gives the interval, the cell, the start and the stop of each part that is not empty."""
+    firsts = edges.searchsorted(starts, "right") - 1
+    counts = edges.searchsorted(stops, "left") - firsts
+    cells, intervals = ranges(firsts, counts)[0], np.arange(len(starts)).repeat(counts)
+    low, high = np.maximum(starts[intervals], edges[cells]), np.minimum(stops[intervals], edges[cells + 1])
+    found = intervals, cells, low, high
+    return found if (kept := high > low).all() else tuple(each[kept] for each in found)
+
+
 def first_uneven(offsets: np.ndarray, size: int) -> int:
     """The first row that does not have `size` items, or -1."""
     return _first_uneven(np.ascontiguousarray(offsets, np.int64), size)
@@ -124,13 +134,13 @@ def objects(items: Collection[Any]) -> np.ndarray:
 
 def concatenate(parts: Sequence[Column]) -> Column:
     """The rows of columns of one feature, end to end."""
-    if any(part.loose for part in parts):
-        return Column(objects([row for part in parts for row in part.rows()]), loose=True)
-    levels = zip(*(part.offsets for part in parts))
-    offsets = tuple(offsets_of(np.concatenate([np.diff(bounds) for bounds in level])) for level in levels)
     present = None
     if any(part.present is not None for part in parts):
         present = np.concatenate([np.ones(len(p), bool) if p.present is None else p.present for p in parts])
+    if any(part.loose for part in parts):
+        return Column(objects([row for part in parts for row in part.rows()]), (), present, loose=True)
+    levels = zip(*(part.offsets for part in parts))
+    offsets = tuple(offsets_of(np.concatenate([np.diff(bounds) for bounds in level])) for level in levels)
     return Column(np.concatenate([part.values for part in parts]), offsets, present)
 
 

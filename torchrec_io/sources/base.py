@@ -99,7 +99,7 @@ class Source(ABC):
     def cut_afterwards(self, ask: Ask) -> Columns:
         """For a source that cannot avoid reading the steps that are not wanted."""
         assert ask.cut
-        is_new = np.append(True, (ask.ids[1:] != ask.ids[:-1]) | self.has_maps)
+        is_new = np.append(True, (ask.ids[1:] != ask.ids[:-1]) | bool(self.has_maps or self.randomness))
         heads, rows = np.flatnonzero(is_new), is_new.cumsum() - 1
         parts = []
         for span in self.spans(len(heads)):
@@ -246,6 +246,12 @@ class Fetcher(Protocol):
 
     def prefetch(self, ids: np.ndarray) -> None:
         """A hint that records near these will be read soon. It must not wait."""
+
+    def fetch(self, firsts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
+        """These runs of records will be read soon, and are to be fetched without the rest of their files.
+
+        With `fits`, the cache has room for all the data of the pass.
+        """
 
     def end_lap(self, last: bool) -> None:
         """A pass has been once round the data. After its last lap, or if it is dropped, prefetching stops."""

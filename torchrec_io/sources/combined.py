@@ -30,9 +30,9 @@ class Zipped(Derived):
         counts = [len(part) for part in self.parents]
         if len(set(counts)) > 1:
             raise ValueError(f"zip needs datasets with equal numbers of records, but they have {counts}")
-        lead = max((part.layout for part in self.parents), key=lambda layout: (layout.whole, layout.size))
+        lead = max((part.layout for part in self.parents), key=lambda layout: (layout.access, layout.size))
         total = sum(part.layout.size for part in self.parents)
-        return Layout(lead.counts, (lead.sizes * (total / max(lead.size, 1))).astype(np.int64), lead.whole)
+        return Layout(lead.counts, (lead.sizes * (total / max(lead.size, 1))).astype(np.int64), lead.access)
 
     @lazy
     def features(self) -> dict[str, Feature]:
@@ -74,8 +74,7 @@ class Concatenated(Derived):
 
     @lazy
     def layout(self) -> Layout:
-        counts, sizes, whole = zip(*((p.layout.counts, p.layout.sizes, p.layout.whole) for p in self.parents))
-        return Layout(np.concatenate(counts), np.concatenate(sizes), any(whole))
+        return Layout.joined([part.layout for part in self.parents])
 
     @lazy
     def features(self) -> dict[str, Feature]:
@@ -133,7 +132,8 @@ class Concatenated(Derived):
 
     def _fitted(self, part: Source, name: str, column: Column) -> Column:
         if name in self._loose:
-            return Column(objects(column.rows()), loose=True)
+            column = Column(objects(column.rows()), (), column.present, loose=True)
+            return _widened(column, self.features[name], self.features[name], name)
         return _widened(column, part.features[name], self.features[name], name)
 
     def _joined(self, parts: Iterable[tuple[Source, np.ndarray, Columns]], is_ordered: bool = False) -> Columns:

@@ -263,8 +263,8 @@ def write_table(table: Any, out: BinaryIO) -> None:
 
 
 def read_rows(source: DataFile, worth: int = 0) -> list[Row]:
-    """Nothing, if the table is damaged: the data is then scanned. `worth` is how much may be read on a guess."""
-    guess = min(max(worth, _LEAST_END), _MOST_END)
+    """Nothing, if the table is damaged: the data is then scanned. One of up to `worth` bytes is read whole."""
+    guess = source.size if source.size <= min(worth, _MOST_END) or not source.has_ranges else _LEAST_END
     try:
         if source.is_remote:  # One process fetches it for all that share the cache.
             size, words = cache.arrays(cache.entry("table", source), lambda: _as_words(_end_of(source, guess)))
@@ -328,7 +328,10 @@ def _by_folder(files: Sequence[DataFile]) -> dict[Any, list[DataFile]]:
 
 
 def _find(keys: Sequence[Any], beside: DataFile) -> DataFile | None:
-    for key in keys:
-        with contextlib.suppress(FileNotFoundError, PermissionError, ValueError):
-            return beside.sibling(_name(key))
+    try:
+        for key in keys:
+            with contextlib.suppress(FileNotFoundError, PermissionError, ValueError):
+                return beside.sibling(_name(key))
+    except ConnectionError as error:
+        warnings.warn(f"going on without a saved index, as looking for one failed: {error}", stacklevel=2)
     return None

@@ -12,7 +12,7 @@ from ...columns.blobs import Blobs
 from ...columns.column import owner
 from ...errors import Place, RowError
 from ...features import FeatureSpec
-from ...plan.order import Layout
+from ...plan.order import Access, Layout
 from ...sources.base import Fetcher, IndexPath, Source, digest
 from ...storage.index import FileScan, Index, is_quick_to_open
 from ...storage.paths import DataFile, Files, find_files
@@ -140,7 +140,8 @@ class ArrayRecordSource(ExampleSource):
         sizes = np.array([file.size for file in files], np.int64)
         if self.sampled is not None:
             sizes = np.diff(np.append(0, self._start.payloads.stops)[np.append(0, counts.cumsum())])
-        return Layout(counts, sizes, is_costly or any(file.is_remote for file in files))
+        is_whole = is_costly or any(file.is_remote for file in files)
+        return Layout(counts, sizes, Access.WHOLE if is_whole else Access.IN_PLACE)
 
     @lazy
     def fingerprint(self) -> str:
