@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import all_ids, entry, example, field, floats, ints, plain, strings, write_payloads
+from support import all_ids, entry, example, field, floats, ints, strings, write_payloads
 from torch.utils.data import DataLoader
 
 import torchrec_io as rio
@@ -73,6 +73,15 @@ def test_lengths_of_arrays_from_our_writer_read_no_data(data, no_reading, given)
     no_reading()
     source = rio.TFRecordDataset(data, features if given else None).source
     assert source.lengths("a").tolist() == LENGTHS and (source.lengths("b") - 1).tolist() == LENGTHS
+
+
+@pytest.mark.parametrize("features", [None, {"seq_len": Feature("int32"), "duration": Feature("float32")}])
+def test_numbers_that_stand_for_lengths_read_no_data(data, no_reading, features):
+    write_payloads(data / "x", [example(seq_len=ints(300 * n), duration=floats(n / 4)) for n in LENGTHS])
+    no_reading()
+    source = rio.TFRecordDataset(data, features).slice(1, None).source
+    assert source.scalars("seq_len").tolist() == [300 * n for n in LENGTHS[1:]]
+    assert source.scalars("duration").tolist() == [n / 4 for n in LENGTHS[1:]]
 
 
 def test_lengths_that_decoding_would_change_or_refuse_are_measured(varied):

@@ -26,6 +26,7 @@ IndexPath: TypeAlias = "str | os.PathLike[str]"
 
 _BLOCK_BYTES = 4 << 20
 _BLOCK_RECORDS = 8192
+_STORED_AT_ONCE = 1 << 20
 
 
 class Source(ABC):
@@ -189,15 +190,28 @@ class Source(ABC):
         """Every record's value, as float64, if a feature is one number. It then stands for a length."""
         return self.scan_scalars(name)
 
+    def stored_numbers(self, name: str, ids: np.ndarray) -> np.ndarray | None:
+        """These records' values of a feature that is one number, as float64, if an index has them."""
+        return None
+
     @final
     def scan_scalars(self, name: str) -> np.ndarray | None:
         feature = self.features.get(name)
         if not feature or feature.shape != () or feature.is_text:
             return None
 
+        def blocks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            done = 0
+            while len(ids := np.arange(done, min(done + _STORED_AT_ONCE, len(self)))):
+                if (values := self.stored_numbers(name, ids)) is None:
+                    break
+                yield ids, values
+                done += len(ids)
+            for ids in self.blocks(f"Reading {name!r}", len(self) - done):
+                yield ids + done, np.array(self.read(ids + done, [name])[name].values, np.float64)
+
         def scan() -> Iterator[np.ndarray]:
-            for ids in self.blocks(f"Reading {name!r}"):
-                values = np.array(self.read(ids, [name])[name].values, np.float64)
+            for ids, values in blocks():
                 for row in np.flatnonzero(~(np.isfinite(values) & (values >= 0)))[:1]:
                     raise SchemaError(f"is {values[row]}, which is no length", self.place(int(ids[row])), name)
                 yield values.view(np.int64)

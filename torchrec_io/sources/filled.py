@@ -100,10 +100,10 @@ class Filled(Derived):
     def preview(self, count: int) -> Source:
         return self
 
-    def lengths(self, name: str) -> np.ndarray:
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
         own = self.parent.features.get(name)
         is_same = own and own.shape == self.features[name].shape
-        return self.parent.lengths(name) if is_same else super().lengths(name)
+        return self.parent.lengths_of(name, ids) if is_same else super().lengths_of(name, ids)
 
     def stage(self, ask: Ask) -> Staged:
         wanted, known = list(self.features if ask.names is None else ask.names), self.parent.features

@@ -31,6 +31,9 @@ class Subset(Derived):
     def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
         return self.parent.lengths_of(name, self.parent_ids(ids))
 
+    def stored_numbers(self, name: str, ids: np.ndarray) -> np.ndarray | None:
+        return self.parent.stored_numbers(name, self.parent_ids(ids))
+
 
 class Slice(Subset):
     method = "slice"

@@ -105,7 +105,7 @@ class TFRecordShards(Shards, TFRecordSource):
 
     @property
     def _to_measure(self) -> dict[str, Feature]:
-        return {name: feature for name, feature in self._features.items() if is_measurable(feature)}
+        return {name: feature for name, feature in self._features.items() if is_measurable(name, feature)}
 
     @property
     def saved_keys(self) -> Sequence[object]:

@@ -147,6 +147,9 @@ class TFDSSource(Derived):
             return super().lengths_of(name, ids)
         return self.parent.lengths_of(name, self.parent_ids(ids))
 
+    def stored_numbers(self, name: str, ids: np.ndarray) -> np.ndarray | None:
+        return self.parent.stored_numbers(name, self.parent_ids(ids)) if self._fields[name].is_plain else None
+
     def parent_count(self, count: int) -> int | None:
         """Only for records that the first shard is sure to have."""
         starts, stops = self._declared.T

@@ -5,14 +5,15 @@ The counts do not depend on the `Feature`, so one index serves any.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..._native.jit import I64, U8, I64Out, kernel
-from ..._native.memory import load64
-from ..._native.wire import read_field
+from ..._native.memory import load32, load64
+from ..._native.wire import read_field, short_varint
 from ...columns.blobs import Blobs
 from ...columns.codecs import tensor_proto
 from ...columns.codecs.tensor_proto import MARK_WORD
@@ -22,7 +23,7 @@ from ...storage.entries import OTHERS
 from ...storage.index import Index
 from . import framing
 from . import locate as at
-from .locate import BYTES, IN_LISTS, Keys, Located, locate
+from .locate import BYTES, FLOAT, IN_LISTS, Keys, Located, locate
 
 _MOST_KEYS = 256
 _AXES_OF_UNSEEN = 2
@@ -33,8 +34,15 @@ _NO_IDS = np.arange(0)
 # the rank of the array in it, whose axes follow under their numbers. Each is 0 for a record that has no such thing.
 _VALUES, _STEPS, _SIZE, _RANK = "values", "steps", "size", "rank"
 
+# A record's only integer, or the bits of its only float, plus 1. To keep those of every key would double many an index.
+_INTEGER, _FLOAT_BITS = "integer", "float"
+_LIKE_A_LENGTH = re.compile(r"length|duration|(?<![a-z])(len|n|num|size|count|frames|tokens|steps)(?![a-z])", re.I)
 
-def is_measurable(feature: Feature) -> bool:
+
+def is_measurable(name: str, feature: Feature) -> bool:
+    """Whether a scan keeps its lengths, or the numbers that may stand for those of another."""
+    if feature.shape == ():
+        return not (feature.is_text or feature.encoding) and bool(_LIKE_A_LENGTH.search(name))
     return not feature.is_fixed and not isinstance(feature.shape, str)
 
 
@@ -74,6 +82,10 @@ class Measurer(Mapping[str, np.ndarray]):
         is_even = total[at.PRESENT] == count and total[at.MIN_COUNT] == total[at.MAX_COUNT]
         yield _VALUES, total[at.MAX_COUNT] if is_even else located.spans[:, query, 1] & _COUNT
         if not total[at.FLAGS] & (IN_LISTS | BYTES):
+            if total[at.MAX_COUNT] == 1 and _LIKE_A_LENGTH.search(key):
+                integers, floats = np.zeros((2, count), np.int64)
+                _only_numbers(located.buffer, located.spans.reshape(-1), len(located.totals), query, integers, floats)
+                yield from ((_INTEGER, integers), (_FLOAT_BITS, floats))
             return
         found = np.zeros((3, count), np.int64)
         _look_inside(located.buffer, located.spans.reshape(-1), len(located.totals), query, key in self._arrays, *found)
@@ -150,7 +162,7 @@ def _is_zero(count: Any) -> bool:
 def lengths_in(index: Index, name: str, feature: Feature, by_steps: bool, ids: np.ndarray) -> np.ndarray | None:
     """None if only decoding can tell, or if that would raise. With `by_steps`, each stored value is one step."""
     counts, shape = _Counts(index, name, ids), feature.shape
-    if not is_measurable(feature) or isinstance(shape, str) or not has_values(index, name):
+    if feature.is_fixed or isinstance(shape, str) or not has_values(index, name):
         return None
     context, listed = counts.of(_VALUES, 0), counts.of(_VALUES, 1)
     if context is None or listed is None or not (_is_zero(context) or _is_zero(listed)):
@@ -173,6 +185,20 @@ def lengths_in(index: Index, name: str, feature: Feature, by_steps: bool, ids: n
     if found is None or (len(feature.filler) and not np.all(values)):
         return None
     return np.full(len(ids), found, np.int64) if np.ndim(found) == 0 else found
+
+
+def numbers_in(index: Index, name: str, feature: Feature, ids: np.ndarray) -> np.ndarray | None:
+    """As float64. None unless every record has one number that the feature takes as it is."""
+    counts = _Counts(index, name, ids)
+    if feature.encoding or not _is_zero(counts.of(_VALUES, 1)):
+        return None
+    if feature.numpy_dtype.kind in "iu" and (found := counts.of(_INTEGER, 0)) is not None:
+        values = np.broadcast_to(found, len(ids)) - 1
+        fits = values.min(initial=0) >= 0 and values.max(initial=0) <= np.iinfo(feature.numpy_dtype).max
+        return values.astype(np.float64) if fits else None
+    if feature.dtype in ("float32", "float64") and (found := counts.of(_FLOAT_BITS, 0)) is not None and np.all(found):
+        return (np.broadcast_to(found, len(ids)) - 1).astype(np.uint32).view(np.float32).astype(np.float64)
+    return None
 
 
 def _divided(counts: Any, unit: int) -> Any:
@@ -199,3 +225,13 @@ def _look_inside(
             sizes[record] = stop - start
             if is_array or (stop - start >= 8 and load64(buffer, start) == MARK_WORD):
                 starts[record], stops[record] = start, stop
+
+
+@kernel
+def _only_numbers(buffer: U8, spans: I64, queries: int, query: int, integers: I64Out, floats: I64Out) -> None:
+    for record in range(len(integers)):
+        place, extent = spans[2 * (record * queries + query)], spans[2 * (record * queries + query) + 1]
+        if extent & _COUNT == 1 and place & FLOAT:
+            floats[record] = load32(buffer, place >> 8) + 1
+        elif extent & _COUNT == 1 and extent >> 32 <= 8:
+            integers[record] = short_varint(buffer, place >> 8, extent >> 32) + 1

@@ -20,7 +20,7 @@ from .examples import ExampleSource, request_for
 from .finding import find_tfrecords
 from .given import GivenIndexes
 from .infer import Summarizer
-from .lengths import Measurer, has_values, is_measurable, lengths_in
+from .lengths import Measurer, has_values, is_measurable, lengths_in, numbers_in
 from .locate import Keys
 
 _INDEX_VERSION = 1
@@ -76,7 +76,7 @@ class TFRecordSource(ExampleSource):
     def _to_measure(self) -> dict[str, Feature]:
         """The given features whose lengths the scan must keep, besides those that it infers."""
         given = self.request.named.items() if self.request else ()
-        return {name: feature for name, feature in given if feature and is_measurable(feature)}
+        return {name: feature for name, feature in given if feature and is_measurable(name, feature)}
 
     @property
     def index_key(self) -> object:
@@ -99,6 +99,9 @@ class TFRecordSource(ExampleSource):
         if found is not None or not feature or self.request is None:
             return found
         return lengths_in(self.index, name, feature, bool(feature.encoding and self.step_size(name)), ids)
+
+    def stored_numbers(self, name: str, ids: np.ndarray) -> np.ndarray | None:
+        return None if self.sampled is not None else numbers_in(self.index, name, self.features[name], ids)
 
     def _is_known_to_exist(self, name: str) -> bool:
         return has_values(self.index, name)
