@@ -76,7 +76,7 @@ class _Build:
         with _Progress(sum(file.size for file in set(self._files))) as self._progress:
             if is_new := not path.exists():
                 self._share(large)
-            with tempfile.SpooledTemporaryFile(16 * _CHUNK, dir=path.parent) as spool:
+            with tempfile.SpooledTemporaryFile(16 * _CHUNK, dir=str(path.parent)) as spool:
                 found = cache.arrays(path, functools.partial(self._joined, spool))
         if is_new or found.arrays["packed"].nbytes > claims.WORTH_FREEING:
             self._claims.leave()

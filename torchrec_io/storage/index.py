@@ -266,7 +266,9 @@ class Index:
 def is_quick_to_open(form: Format) -> bool:
     """Whether the index, and then any record, can be had without scanning much or fetching anything."""
     small = len(form.files) <= _QUICK_FILES and form.used_bytes <= _QUICK_BYTES
-    return is_at_hand(form.files) and (small or building.cached_path(form, form.files).exists())
+    if not is_at_hand(form.files):
+        return False
+    return small or building.cached_path(form, form.files).exists() or form.find_saved().vouches_for_all()
 
 
 def is_at_hand(files: Sequence[DataFile]) -> bool:

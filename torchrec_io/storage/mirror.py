@@ -77,13 +77,14 @@ class Mirror:
                     last[2] += 1
                 else:
                     spans.append([file, page, page + 1])
-            read_ranges([self._range(*span) for span in spans], lambda number, data: self._fill(*spans[number], data))
+            read_ranges([self._range(*span) for span in spans], lambda number, data: self._fill(spans[number], data))
 
     def _range(self, file: int, first: int, stop: int) -> Any:
         entry, packing = self._entries[file], self._packings[file]
         return entry.holder, entry.at + packing.start_of(first), entry.at + packing.start_of(stop)
 
-    def _fill(self, file: int, first: int, stop: int, data: Any) -> None:
+    def _fill(self, span: list[int], data: Any) -> None:
+        file, first, stop = span
         found = self._packings[file].unpack(first, stop, data, self._entries[file].seed)
         found = self._mend(file, first, stop) if found is None else found
         start = int(self._firsts[file]) + first * PAGE

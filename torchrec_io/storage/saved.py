@@ -131,11 +131,7 @@ class Saved:
         A file that nothing has touched since is taken on trust. Any other, such as a copy, must match a checksum of all
         its bytes: now if it is read in place, and else when it is fetched or inflated.
         """
-        worth = sum(file.size for file in self._files) // _END_SHARE // max(len(self.sources), 1)
-        tables = dict(zip(self.sources, in_threads(lambda s: self._table(s, worth), self.sources, self._threads)))
-        work = [(group, source, tables[source]) for group, source in zip(self._groups, self._found) if source]
-        parts = in_threads(lambda each: self._matched(*each), work, self._threads)
-        found = {file: entry for part in parts for file, entry in part.items()}
+        found = self._candidates()
         copies = [
             f for f, entry in found.items() if entry.is_doubted and not needs_staging(f, entry.note["compression"])
         ]
@@ -151,6 +147,17 @@ class Saved:
                 stacklevel=2,
             )
         return found
+
+    def vouches_for_all(self) -> bool:
+        """Whether every file is saved, and untouched since."""
+        return sum(not entry.is_doubted for entry in self._candidates().values()) == len(set(self._files))
+
+    def _candidates(self) -> dict[DataFile, Entry]:
+        worth = sum(file.size for file in self._files) // _END_SHARE // max(len(self.sources), 1)
+        tables = dict(zip(self.sources, in_threads(lambda s: self._table(s, worth), self.sources, self._threads)))
+        work = [(group, source, tables[source]) for group, source in zip(self._groups, self._found) if source]
+        parts = in_threads(lambda each: self._matched(*each), work, self._threads)
+        return {file: entry for part in parts for file, entry in part.items()}
 
     def _table(self, source: DataFile, worth: int) -> dict[tuple[str, int], dict[str, Row]]:
         """The best row for each name and size, in each folder."""

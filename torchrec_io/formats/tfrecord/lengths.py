@@ -94,7 +94,8 @@ class Measurer(Mapping[str, np.ndarray]):
         if len(rows := np.flatnonzero(stops)):
             headers = tensor_proto.read_headers(Blobs(located.buffer, starts[rows], stops[rows]))
             ranks = np.where((headers.codes > 0) & (headers.dims >= 0).all(axis=1), headers.ranks + 1, 0)
-            for kind, values in [(_RANK, ranks), *enumerate(headers.dims.T[: max(ranks.max() - 1, 0)].clip(0))]:
+            axes: Any = enumerate(headers.dims.T[: max(ranks.max() - 1, 0)].clip(0))
+            for kind, values in [(_RANK, ranks), *axes]:
                 spread = np.zeros(count, np.int64)
                 spread[rows] = values
                 yield kind, spread
