@@ -302,12 +302,13 @@ def _look_up(
             status = _NOT_LOADED
     if status != _FOUND:
         return status
-    least, smallest = bias, 0
+    start_signs = size_signs = 0
     for i in range(len(ids)):  # A loop of its own lets the cache misses overlap.
         run = files[i]
         offsets = bytes_at(places[2 * run] + 8 * width * (ids[i] - firsts[run]), 16 * width)
         for k in range(len(parts)):
-            to, start, stop = k * len(ids) + i, load64(offsets, 8 * parts[k]), load64(offsets, 8 * (width + parts[k]))
-            files[to], starts[to], sizes[to] = owners[run], start - bias, stop - start
-            least, smallest = min(least, start, stop), min(smallest, stop - start)
-    return _NOT_LOADED if bias and least < bias else _OUT_OF_ORDER if smallest < 0 else _FOUND
+            to, start = k * len(ids) + i, load64(offsets, 8 * parts[k]) - bias
+            stop = load64(offsets, 8 * (width + parts[k])) - bias
+            files[to], starts[to], sizes[to] = owners[run], start, stop - start
+            start_signs, size_signs = start_signs | start | stop, size_signs | (stop - start)
+    return _NOT_LOADED if bias and start_signs < 0 else _OUT_OF_ORDER if size_signs < 0 else _FOUND
