@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import torchrec_io as rio
 from torchrec_io.formats.tfrecord.source import TFRecordSource
-from torchrec_io.storage import claims
+from torchrec_io.storage import board
 
 
 class Counting(IterableDataset):
@@ -33,7 +33,7 @@ def run(case, ds, rank):
     if case == "alone":
         return None if rank else len(ds.source)
     if case == "stuck":  # Rank 1 claims every file and reads none until rank 0 has finished.
-        take = claims.Claims.take
+        take = board.Parts.take
 
         def stall(self, part):
             if not stall.has_begun:
@@ -45,12 +45,12 @@ def run(case, ds, rank):
         stall.has_begun = False
         if rank:
             with (
-                mock.patch.object(claims.Claims, "take", stall),
+                mock.patch.object(board.Parts, "take", stall),
                 mock.patch("torchrec_io.storage.building.REQUESTS", 1),
             ):
                 return len(ds.source)
         dist.barrier()
-        with mock.patch.object(claims, "PATIENCE", 0.2):
+        with mock.patch.object(board, "PATIENCE", 0.2):
             count = len(ds.source)
         return dist.barrier() or count
     if case == "failing":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -16,11 +17,11 @@ from .._support.arguments import whole_number
 from ..collate import PLAIN, PadCollate
 from ..columns.column import to_records
 from ..columns.packing import Packing
+from ..errors import Place
 from ..features import Feature, FeatureSpec, Request, Schema, as_names
 from ..plan.buckets import TokenBudget
 from ..plan.order import DEFAULT_WINDOW
 from ..plan.position import Position
-from ..plan.state import from_state, to_state
 from ..plan.steps import TAILS, Tail
 from ..runtime import working
 from ..runtime.fetchers import stand_in
@@ -29,7 +30,9 @@ from ..runtime.passes import Choice, Passes
 from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import group_members
 from ..runtime.starting import Start, length_of, note_restored, own_position, own_rank, refuse_second_sharding, saved_of
+from ..runtime.steering import saved_in, state_of
 from ..sources.base import IndexPath, Source
+from ..sources.intact import without_broken_files
 from ..sources.maps import Map, Mapped
 from ..sources.naming import Enumerated, Renamed
 from ..sources.subsets import Filter, LengthFilter, Slice, Split
@@ -38,6 +41,8 @@ from ..sources.windows import Windowing, Windows
 from .indexed import IndexedDataset
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     import pandas
     import pyarrow
     from torch.distributed import ProcessGroup
@@ -120,6 +125,16 @@ class Dataset(IterableDataset[Any]):
         source = self.source.preview(whole_number(n, "n"))
         ids = np.arange(min(n, len(source)))
         return to_records(source.read(ids)) if len(ids) else []
+
+    def place(self, number: int) -> Place | None:
+        """The file, and the record and byte offset in it, of a number such as `Loader.records_at` gives.
+
+        >>> ds.place(1).record
+        1
+        """
+        if whole_number(number, "number") >= len(self.source):
+            raise IndexError(f"there is no record {number}, since there are {len(self.source)}")
+        return self.source.place(int(number))
 
     def indexed(self) -> IndexedDataset:
         """A map-style dataset over all the records, for samplers and for the Hugging Face Trainer."""
@@ -216,7 +231,8 @@ class Dataset(IterableDataset[Any]):
             self._refuse_after("map", _BATCHING, "ds.map(transform).batch(...), since a transform works on records")
             if rng or has_options:
                 raise ValueError("a transform knows its features and draws its own numbers, so map takes no option")
-            return self._with(source=Transformed(self.source, fn))
+            source, parts = without_broken_files(self.source, fn.images, self._pipeline.parts)
+            return self._with(source=Transformed(source, fn), parts=parts)
         if not callable(fn):
             raise TypeError(f"map needs a function, not {fn!r}")
         if self._stages() & set(_BATCHING):
@@ -290,6 +306,35 @@ class Dataset(IterableDataset[Any]):
         self._refuse_after("windows", _ORDERING)
         return self._with(source=Windows(self.source, Windowing.parse(size, stride, over, pad, goal)))
 
+    def cache(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        num_workers: int = 0,
+        executor: Executor | None = None,
+        storage_options: Mapping[str, object] | None = None,
+    ) -> Dataset:
+        """The result of all subsets and maps so far, written once as TFRecord shards in a folder or at a URL.
+
+        The call returns when they are complete. All processes that make it share the work, and a killed run goes on
+        where it stopped. It raises if the data has changed since, or if the maps give other results on a sample.
+        A map before it may drop a record by returning None, and a batched one may change the number of rows.
+
+        Args:
+            num_workers: how many processes read, map and encode. With `executor`, how many workers that has.
+            executor: does that work instead, such as a Dask client's `get_executor()`.
+            storage_options: for fsspec, if `path` is a URL.
+
+        Example:
+            >>> odd = ds.map(lambda record: record if record["label"] % 2 else None).cache("odd")
+            >>> next(iter(odd.batch(3)))["label"].tolist()
+            [1, 3, 5]
+        """
+        from .. import convert
+
+        self._refuse_after("cache", ("mix", *_BATCHING))
+        return self._with(source=convert.cached(self._pipeline, path, num_workers, executor, storage_options))
+
     # Order and batches
 
     def shuffle(
@@ -324,6 +369,19 @@ class Dataset(IterableDataset[Any]):
         """
         self._refuse_after("pack", _BATCHING)
         return self._set(packing=Packing(as_names(feature), whole_number(size, "size", 1), split, pad_value))
+
+    def chunk(self, feature: str | Iterable[str], size: int, eos: int | None = None) -> Dataset:
+        """Join the sequences of a feature, each followed by `eos` if that is given, and cut full rows of `size`.
+
+        Rows gain the keys that `pack` gives them. After `shuffle`, the cuts fall elsewhere in each epoch. Only the end
+        of a pass is dropped, which is less than one row for each rank.
+
+        >>> [row["ids"].tolist() for row in ds.slice(0, 3).chunk("ids", 4, eos=0)]
+        [[1, 0, 1, 2], [0, 1, 2, 3]]
+        """
+        self._refuse_after("chunk", _BATCHING)
+        eos = None if eos is None else whole_number(eos, "eos", None)
+        return self._set(packing=Packing(as_names(feature), whole_number(size, "size", 1), joins=True, eos=eos))
 
     def batch(
         self,
@@ -452,11 +510,14 @@ class Dataset(IterableDataset[Any]):
         saved = saved_of(self._pipeline, passes)
         if info:
             saved = saved._replace(finished=False, worker=(info.id, info.num_workers))
-        return to_state(saved, self._pipeline.identity)
+        return state_of(self._pipeline, saved)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass continue from a saved position, in place. An iterator that is under way then raises."""
-        saved, info = from_state(state, self._pipeline.identity), get_worker_info()
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Make the next pass continue from a saved position, in place. An iterator that is under way then raises.
+
+        `strict` is as for `Loader.load_state_dict`.
+        """
+        saved, info = saved_in(self._pipeline, state, strict), get_worker_info()
         if saved.worker != (info and (info.id, info.num_workers)):
             raise ValueError("a state goes back into as many workers as made it; torchrec_io.Loader takes any number")
         if saved.worker and saved.position.world not in (0, world := (self._pipeline.rank or own_rank())[1]):

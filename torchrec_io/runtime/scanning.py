@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from .._compat.processes import send_along, store_address
-from ..storage import claims
+from ..storage import board
 from .ranks import has_group
 
 _TIMEOUT = 10.0
@@ -77,7 +77,7 @@ class _Board:
         self._call(self._store.delete_key, key)
 
 
-def _find_board() -> claims.Board | None:
+def _find_board() -> board.Board | None:
     try:
         return _Board(group) if (group := _group()) else None
     except (OSError, RuntimeError):
@@ -85,4 +85,4 @@ def _find_board() -> claims.Board | None:
 
 
 send_along(_group, _hear)  # A forked worker can read the address from the group that it has inherited.
-claims.find_board = _find_board
+board.find_board = _find_board

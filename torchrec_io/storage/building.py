@@ -20,7 +20,7 @@ from tqdm import tqdm
 from .._support.machine import usable_cores
 from .._support.progress import progress_bar
 from .._support.threads import REQUESTS, in_threads
-from . import cache, claims
+from . import board, cache
 from .compression import open_plain
 from .datafile import DataFile
 from .entries import Entry, Sums
@@ -72,37 +72,37 @@ class _Build:
     def run(self) -> tuple[Any, dict[str, np.ndarray]]:
         path = cached_path(self._form, self._files)
         large = list(dict.fromkeys(filter(_has_own_entry, self._files)))
-        self._claims = claims.Claims(path.name, len(large))
+        self._parts = board.Parts(path.name, len(large))
         with _Progress(sum(file.size for file in set(self._files))) as self._progress:
             if is_new := not path.exists():
                 self._share(large)
             with tempfile.SpooledTemporaryFile(16 * _CHUNK, dir=str(path.parent)) as spool:
                 found = cache.arrays(path, functools.partial(self._joined, spool))
-        if is_new or found.arrays["packed"].nbytes > claims.WORTH_FREEING:
-            self._claims.leave()
+        if is_new or found.arrays["packed"].nbytes > board.WORTH_FREEING:
+            self._parts.leave()
         return found
 
     def _share(self, files: list[DataFile]) -> None:
         """No lock is held while waiting for another rank, which might need that lock to go on."""
         threads = REQUESTS if any(file.is_remote for file in files) else min(usable_cores(), 16)
-        _ = self._claims.is_shared  # It connects once, before the threads begin.
+        _ = self._parts.is_shared  # It connects once, before the threads begin.
         left, pause = list(enumerate(files)), 0.01
         while left := list(itertools.compress(left, in_threads(self._attempt, left, threads))):
-            self._progress.note(0, self._claims.beat(0))
+            self._progress.note(0, self._parts.beat(0))
             time.sleep(pause := min(2 * pause, 0.5))
 
     def _attempt(self, numbered: tuple[int, DataFile]) -> bool:
         """Whether the file has to wait for another rank."""
         number, file = numbered
-        if not self._claims.is_shared:
+        if not self._parts.is_shared:
             with contextlib.suppress(BlockingIOError):
                 self._hold(file, self._cached(file, wait=False))
-        elif (state := self._claims.take(number)) == claims.OURS:
-            with self._claims.working_on(number):
+        elif (state := self._parts.take(number)) == board.OURS:
+            with self._parts.working_on(number):
                 self._hold(file, entry := self._cached(file))
-                self._claims.post(number, json.dumps(entry.note).encode() + b"\n" + entry.packed())
-        elif state == claims.POSTED:
-            self._hold(file, self._cached(file, posted=functools.partial(self._claims.posted, number)))
+                self._parts.post(number, json.dumps(entry.note).encode() + b"\n" + entry.packed())
+        elif state == board.POSTED:
+            self._hold(file, self._cached(file, posted=functools.partial(self._parts.posted, number)))
         else:
             return not self._path(file).exists()
         return False
@@ -131,7 +131,7 @@ class _Build:
         def watch(stored: int) -> None:
             nonlocal done
             more, done = max(stored - done, 0), max(stored, done)
-            self._progress.note(more, self._claims.beat(more))
+            self._progress.note(more, self._parts.beat(more))
 
         if found := form.known_scan(file):
             entry = Entry.of(found, None, file.size, form.width)
