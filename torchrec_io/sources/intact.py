@@ -110,11 +110,21 @@ class Intact(Chosen):
     def fingerprint(self) -> str:
         return self.parent.fingerprint if len(self) == len(self.parent) else super().fingerprint
 
-    def scan_lengths(self, name: str) -> Iterator[np.ndarray]:
+    def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """The parent cannot measure images of which some are broken."""
         if not (self._is_decoded and name in self._names and len(self) < len(self.parent)):
-            return super().scan_lengths(name)
-        clips = self.features[name].shape[:-3] == (None,) and with_files(self, name)
-        return Chosen.scan_lengths(clips, name) if isinstance(clips, Intact) else Source.scan_lengths(self, name)
+            return super().lengths_of(name, ids)
+        clips = self._clips(name) if self.features[name].shape[:-3] == (None,) else None
+        return Chosen.lengths_of(clips, name, ids) if isinstance(clips, Intact) else self.measured(name)[ids]
+
+    def _clips(self, name: str) -> Source | None:
+        if name not in self._as_files:
+            self._as_files[name] = with_files(self, name)
+        return self._as_files[name]
+
+    @lazy
+    def _as_files(self) -> dict[str, Source | None]:
+        return {}
 
     def preview(self, count: int) -> Source:
         """Only the first records are looked at, unless all have been."""
