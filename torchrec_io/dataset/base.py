@@ -51,7 +51,9 @@ if TYPE_CHECKING:
     from ..explore.description import Description
 
 _BATCHING = ("pack", "batch")
-_ORDERING = ("mix", "shuffle", "repeat", "shard", *_BATCHING)
+_ORDERING = ("stream", "mix", "shuffle", "repeat", "shard", *_BATCHING)
+
+_WITHOUT_INDEX = {"shuffle": "ds.stream(seed, window_bytes)", "stream": "it once", "cache": "ds.cache(...).stream()"}
 
 
 class Dataset(IterableDataset[Any]):
@@ -85,6 +87,8 @@ class Dataset(IterableDataset[Any]):
     @property
     def num_records(self) -> int:
         """The records of one lap over the data, on all ranks together."""
+        if self._pipeline.settings.streams:
+            raise TypeError("a stream has no index, so its records have not been counted")
         return self._pipeline.plan.order.layout.count
 
     @property
@@ -248,12 +252,12 @@ class Dataset(IterableDataset[Any]):
 
         Every rank makes that scan, so `fn` must not be random.
         """
-        self._refuse_after("filter", ("mix", *_BATCHING))
+        self._refuse_after("filter", ("stream", "mix", *_BATCHING))
         return self._with(source=Filter(self.source, fn, None if features is None else as_names(features)))
 
     def filter_length(self, name: str, min: int | None = None, max: int | None = None) -> Dataset:
         """The records in which the length of feature `name` is from `min` to `max`, both included."""
-        self._refuse_after("filter_length", ("mix", *_BATCHING))
+        self._refuse_after("filter_length", ("stream", "mix", *_BATCHING))
         return self._with(source=LengthFilter(self.source, name, min or 0, math.inf if max is None else max))
 
     def slice(self, start: int | None = None, stop: int | None = None, step: int | None = None) -> Dataset:
@@ -276,7 +280,7 @@ class Dataset(IterableDataset[Any]):
 
     def enumerate(self, name: str = "index") -> Dataset:
         """Add each record's number, which lets results be put back in order after shuffling or bucketing."""
-        self._refuse_after("enumerate", ("mix", "shuffle", "repeat", *_BATCHING))
+        self._refuse_after("enumerate", ("stream", "mix", "shuffle", "repeat", *_BATCHING))
         return self._with(source=Enumerated(self.source, name))
 
     def windows(
@@ -332,7 +336,7 @@ class Dataset(IterableDataset[Any]):
         """
         from .. import convert
 
-        self._refuse_after("cache", ("mix", *_BATCHING))
+        self._refuse_after("cache", ("stream", "mix", *_BATCHING))
         return self._with(source=convert.cached(self._pipeline, path, num_workers, executor, storage_options))
 
     # Order and batches
@@ -354,11 +358,33 @@ class Dataset(IterableDataset[Any]):
                 f"shuffle() takes no buffer size, since it shuffles all the data. Write shuffle(), or "
                 f"shuffle(seed={buffer_size!r}) if that was meant as a seed."
             )
-        self._refuse_after("shuffle", ("repeat", *_BATCHING))
+        self._refuse_after("shuffle", ("stream", "repeat", *_BATCHING))
         window_bytes = None if window_bytes is None else whole_number(window_bytes, "window_bytes", 1)
         given = () if seed is None else (whole_number(seed, "seed", None),)
         seeds = self._pipeline.settings.seeds + given
         return self._set(shuffled=True, seed=sum(given), seeds=seeds, window_bytes=window_bytes)
+
+    def stream(self, seed: int | None = None, window_bytes: int = DEFAULT_WINDOW) -> Dataset:
+        """Shuffled records without end, which start at once, with no index. It has no `len`.
+
+        Each lap deals the files to the ranks anew, and a rank shuffles `window_bytes` from many of its files at a time.
+        The schema is that of `features` or of the first records, and a later one that does not fit raises. A state
+        resumes exactly on as many ranks as saved it. `seed` is as for `shuffle`.
+
+        >>> import itertools
+        >>> [len(batch["label"]) for batch in itertools.islice(ds.stream().batch(4), 3)]
+        [4, 4, 4]
+        """
+        self._refuse_after("stream", ("stream", "repeat", *_BATCHING))
+        parts = tuple(part.streamed() for part in self._pipeline.parts)
+        if parts and self.source.parents != self._pipeline.parts:
+            raise ValueError("stream() cannot come after a step that follows mix(). Write mix(...).stream().map(...)")
+        source = self.source.remade(parents=parts) if parts else self.source.streamed()
+        shuffled = self.shuffle(seed=seed, window_bytes=whole_number(window_bytes, "window_bytes", 1))
+        if seed is None and self._pipeline.settings.shuffled:
+            shuffled = shuffled._set(seed=self._pipeline.settings.seed)
+        settings = replace(shuffled._pipeline.settings, laps=None, spanning=True, streams=source.is_stream)
+        return self._with(source=source, parts=parts, settings=settings, is_streamed=True)
 
     def pack(self, feature: str | Iterable[str], size: int, *, split: bool = False, pad_value: float = 0) -> Dataset:
         """Pack the sequences of a feature `x` (or of several that are equally long) into rows of `size`.
@@ -553,6 +579,7 @@ class Dataset(IterableDataset[Any]):
     def _stages(self) -> set[str]:
         pipeline, settings = self._pipeline, self._pipeline.settings
         applied = {
+            "stream": pipeline.is_streamed,
             "mix": settings.mix,
             "shuffle": settings.shuffled,
             "repeat": settings.laps != 1,
@@ -566,4 +593,6 @@ class Dataset(IterableDataset[Any]):
         for stage in stages:
             if stage in self._stages():
                 right = f"mix([ds.{method}(...), ...], ...)" if stage == "mix" else f"ds.{method}(...).{stage}(...)"
+                if stage == "stream":
+                    right = _WITHOUT_INDEX.get(method, f"ds.{method}(...).shuffle().repeat(), which uses an index")
                 raise ValueError(f"{method}() cannot come after {stage}(). Write {advice or right}")

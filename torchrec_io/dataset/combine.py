@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .._support.arguments import whole_number
 from ..plan.mixing import Mix
+from ..plan.order import DEFAULT_WINDOW
 from ..plan.plan import Settings
 from ..sources.base import Source
 from ..sources.combined import Concatenated, Zipped
@@ -56,7 +57,7 @@ def mix(
     6
     """
     parts = tuple(datasets)
-    joined = _combined(parts, "mix", concatenated_with_fill if fill else Concatenated, allowed={"shuffle"})
+    joined = _combined(parts, "mix", concatenated_with_fill if fill else Concatenated, allowed={"shuffle", "stream"})
     schedule = sorted(weights.items()) if isinstance(weights, Mapping) else [(0, weights)]
     if not schedule or schedule[0][0] != 0 or not schedule[-1][0] < math.inf:
         raise ValueError(f"a schedule of weights starts at 0, as in {{0: [9, 1], 1_000_000: [1, 1]}}, not {weights}")
@@ -69,7 +70,11 @@ def mix(
     count = None if num_records is None else whole_number(num_records, "num_records")
     seeds = tuple(given for part in parts for given in part._pipeline.settings.seeds)
     settings = Settings(mix=Mix(first, count, by, tuple(later)), seeds=seeds)
-    return joined._with(settings=settings, parts=joined.source.parents).shuffle(seed=seed)
+    streams = [part._pipeline.settings for part in parts if part._pipeline.is_streamed]
+    window = min((stream.window_bytes or DEFAULT_WINDOW for stream in streams), default=DEFAULT_WINDOW)
+    mixed = joined._with(settings=settings, parts=joined.source.parents, is_streamed=False)
+    mixed = mixed.shuffle(seed=seed, window_bytes=window)
+    return mixed._set(laps=None, spanning=True, streams=joined.source.is_stream) if streams else mixed
 
 
 def _combined(
@@ -78,7 +83,10 @@ def _combined(
     if not datasets or not all(isinstance(dataset, Dataset) for dataset in datasets):
         raise TypeError(f"{method} takes torchrec_io datasets, not {[type(dataset).__name__ for dataset in datasets]}")
     for dataset in datasets:
-        for stage in sorted(dataset._stages().difference(allowed)):
+        stages = dataset._stages()
+        if "stream" in stages and "stream" not in allowed:
+            raise ValueError(f"{method}() cannot come after stream(). Write mix(), or {method}(...).shuffle().repeat()")
+        for stage in sorted(stages.difference(allowed, ["repeat"] * ("stream" in stages))):
             right = "one mix of all the datasets" if stage == "mix" else f"{method}(...).{stage}(...)"
             raise ValueError(f"{method}() cannot come after {stage}(). Write {right}")
     pipelines = [dataset._pipeline for dataset in datasets]

@@ -99,7 +99,8 @@ def _steps(source: Source, settings: Settings) -> list[str]:
     if settings.mix:
         steps = ["mix" if step == "concat" else step for step in steps]
     elif settings.shuffled:
-        steps.append(f"shuffle(seed={settings.seeds[-1]})" if settings.seeds else "shuffle()")
+        method = "stream" if settings.streams else "shuffle"
+        steps.append(f"{method}(seed={settings.seeds[-1]})" if settings.seeds else f"{method}()")
     if settings.packing:
         method = "chunk" if settings.packing.joins else "pack"
         steps.append(f"{method}({', '.join(map(repr, settings.packing.names))}, {settings.packing.size})")
@@ -107,7 +108,7 @@ def _steps(source: Source, settings: Settings) -> list[str]:
         steps.append(f"batch({settings.batch_size}{', drop_last=True' * settings.drop_last})")
     if settings.budget:
         steps.append(f"batch(max_tokens={dict(settings.budget.limits)})")
-    if settings.laps != 1:
+    if settings.laps != 1 and not settings.streams:
         before_batch = settings.spanning and (settings.batch_size or settings.budget)
         steps.insert(len(steps) - bool(before_batch), f"repeat({'' if settings.laps is None else settings.laps})")
     return [f"Steps: {' → '.join(steps)}"] if steps else []

@@ -17,10 +17,12 @@ from ..features import Feature
 from ..plan.order import Access, Layout
 from ..sources.base import Fetcher, IndexPath, Origin, Source
 from ..storage import cache
+from ..storage.growing import GrowingIndex, Walk
 from ..storage.index import Format, Index, is_at_hand, is_quick_to_open
 from ..storage.paths import DataFile
 from ..storage.saved import Where
 from ..storage.scratch import Scratch
+from .streams import Streamed
 
 T = TypeVar("T")
 
@@ -121,6 +123,29 @@ class FileSource(Origin, Format):
         if "index" in vars(self):
             vars(start)["features"] = self.features
         return start
+
+    def streamed(self) -> Source:
+        return Streamed(self) if self.can_stream and self.files else self
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether it has a `walker`."""
+        return False
+
+    @property
+    def known_counts(self) -> Sequence[int] | None:
+        """The records of each file, if they are known without reading it."""
+        return None
+
+    def walker(self, start: Self) -> Walk:
+        """Finds a stream's records, which must fit the features of the first ones, in `start`."""
+        raise NotImplementedError
+
+    def reading_from(self, index: GrowingIndex, start: Self) -> Self:
+        """A copy that decodes a stream's records as `start` does the first ones."""
+        other = self.remade()
+        vars(other).update(index=index, features=start.features)
+        return other
 
     def save_index(self, path: IndexPath | None = None, storage_options: Mapping[str, Any] | None = None) -> list[str]:
         where = None if path is None else self._where(path, storage_options)

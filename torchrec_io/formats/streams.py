@@ -13,14 +13,14 @@ from ..errors import Place
 from ..features import Feature
 from ..plan.far import block_bytes
 from ..plan.order import Access, Layout
-from ..plan.streams import FILE_BITS
 from ..sources.base import Fetcher, Origin, Source, digest
-from ..storage.growing import GrowingIndex
+from ..storage.growing import FILE_BITS, GrowingIndex
 
 if TYPE_CHECKING:
     from .files import FileSource
 
 _SAMPLED_RECORDS, _SAMPLED_BYTES = 4096, 8 << 20
+_AVERAGED = 1024
 _LEAST_EXTENT = 4096
 
 
@@ -88,14 +88,14 @@ class Streamed(Origin):
     def sizes(self) -> np.ndarray:
         return np.array([file.size for file in self.files], np.int64)
 
-    @property
+    @lazy
     def record_size(self) -> float:
-        return self._start.index.ranges(np.arange(len(self._start)))[2].mean()
+        return int(self._start.index.ranges(np.arange(len(self._start)))[2].sum()) / len(self._start)
 
     @property
     def sample(self) -> np.ndarray:
-        """The numbers of some records that surely exist."""
-        return np.concatenate([np.arange(n) + (file << FILE_BITS) for file, n in enumerate(self._start.index.counts)])
+        each = enumerate(self._start.index.counts)
+        return np.concatenate([np.arange(count) + (file << FILE_BITS) for file, count in each])[:_AVERAGED]
 
     def expect_window(self, size: int) -> None:
         reader = self._index.reader

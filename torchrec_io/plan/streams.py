@@ -15,12 +15,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..columns.column import offsets_of, owner
+from ..storage.growing import FILE_BITS
 from .far import OPEN_FILES
 from .order import Draw, groups
 from .permute import key_of, permute, permute_within
-
-FILE_BITS = 32
-"""A record's number is that of its file, shifted by this, and its own in the file."""
 
 _MOST_EMPTY_LAPS = 64
 
@@ -34,6 +32,10 @@ class Stream(Protocol):
 
     @property
     def record_size(self) -> float: ...
+
+    @property
+    def sample(self) -> np.ndarray:
+        """The numbers of some records that surely exist."""
 
     def reach(self, files: Sequence[int], stop: int, then: tuple[Sequence[int], int]) -> list[tuple[int, bool]]:
         """For each file, the records that start before a plain byte, and whether they are all. `then` is asked next."""

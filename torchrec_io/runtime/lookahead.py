@@ -39,7 +39,9 @@ class Lookahead:
         self._start, self._share = plan.rebase(start, share), share
         self._grids = plan.grids(self._start)
         self._firsts = offsets_of([layout.count for layout in plan.layouts])
-        self._told: dict[int, Fetcher] = {}
+        self._told: dict[int, Fetcher] = {
+            id(leaf.fetcher): leaf.fetcher for leaf in source.leaves() if leaf.is_stream and leaf.fetcher
+        }
         self._blocks: list[set[int]] = [set(), set()]  # Those announced lately, and those before them.
         self._lock, self._scout = threading.Lock(), Background(1)
         self._fits = sum(layout.size for layout in plan.layouts if layout.access) < cache.limit() // 2
@@ -60,7 +62,8 @@ class Lookahead:
             head = work.part(0, stop)
             # A few records come sooner by a request each than their large blocks would.
             is_quick = min(self._window, layout.size) <= _QUICK_WINDOW or len(head.ids) > _FEW_REQUESTS
-            if is_quick or layout.access != Access.IN_RANGES:
+            is_checked = all(getattr(leaf, "has_checksums", True) for leaf in self._source.leaves())
+            if is_quick or layout.access != Access.IN_RANGES or not is_checked:
                 self._announce_blocks(head.ids)
             yield head
             if stop < len(work.steps):

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from ..plan.plan import Plan, Settings, Work
 from ..plan.position import Position, Terms
 from ..plan.settings import Facts
 from ..plan.steps import Share, Tail
+from ..plan.streams import Stream
 from ..sources.base import Source, digest
 from ..sources.maps import Map, Mapped, named
 from ..sources.reading import Ask, Kept
@@ -46,6 +47,7 @@ class Pipeline:
         parts: the sources of a mix.
         collate: set by `batch`. If that was given a `collate_fn`, items are `listed` records, and it is the first map.
         maps: those that follow `pack` or `batch`.
+        is_streamed: `stream` was called, whether or not the format can do without an index.
         rank, peers, tail, workers: set by `shard`. `peers` are the global ranks of a process group that it was given.
     """
 
@@ -60,6 +62,7 @@ class Pipeline:
     tail: Tail = "repeat"
     workers: bool | None = None
     threads: int | None = None
+    is_streamed: bool = False
     memo: Memo = field(default_factory=Memo, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,11 +77,13 @@ class Pipeline:
     @lazy
     def _scalars(self) -> dict[str, np.ndarray]:
         """The stored numbers that stand for lengths. Lengths that need maps are measured now, with others' help."""
+        if self.settings.streams:
+            return {}
         budget, packing = self.settings.budget, self.settings.packing
         found = {name: self.source.scalars(name) for name, _ in (budget.limits if budget else ())}
         for name in [*(name for name in found if found[name] is None), *(packing.names[:1] if packing else ())]:
             if self.source.has_maps:
-                self.source.lengths(name)
+                self.source.lengths_of(name, np.arange(0))
         return {name: values for name, values in found.items() if values is not None}
 
     @property
@@ -196,7 +201,7 @@ class Pipeline:
         features = {} if all(column.loose for column in columns.values()) else self.source.features
         packing, padding = self.settings.packing, (self.collate or PLAIN).padding
         try:
-            if self.settings.budget and self.source.has_maps:
+            if self.settings.budget and self.source.has_maps and (self.source.randomness or not self.settings.streams):
                 self._check_lengths(columns, work.ids)
             if packing and work.pieces:
                 segments = side_name(packing.names[0], "segment_ids", columns)
@@ -278,6 +283,9 @@ class _Facts(Facts):
     def mean_lengths(self, name: str) -> Sequence[float]:
         return [_mean_length(part, name) for part in self.parts or (self.source,)]
 
+    def streams(self) -> Sequence[Stream | None]:
+        return [cast(Stream, part.leaves()[0]) if part.is_stream else None for part in self.parts or (self.source,)]
+
     def remember(self, key: Any, compute: Callable[[], Mapping[str, Any]]) -> dict[str, np.ndarray]:
         return self.memo.get(key, compute)
 
@@ -286,6 +294,8 @@ def _mean_length(source: Source, name: str) -> float:
     """Of very many records, that of some runs of them."""
     if not len(source):
         return 0
+    if source.is_stream:
+        return math.fsum(source.lengths_of(name, sample := cast(Stream, source.leaves()[0]).sample)) / len(sample)
     ids, run = np.arange(min(len(source), _AVERAGED)), _AVERAGED // _RUNS_AVERAGED // 16
     if len(source) > _AVERAGED:
         ids = ranges(np.arange(_RUNS_AVERAGED) * (len(source) // _RUNS_AVERAGED), np.full(_RUNS_AVERAGED, run))[0]

@@ -18,6 +18,7 @@ from ..columns.cuts import joined
 from ..errors import Place, RowError, SchemaError, unknown_feature
 from ..features import Feature
 from ..plan.order import Layout
+from ..storage import sharing
 from ..storage.datafile import DataFile
 from ..storage.scratch import Memo
 from .reading import Ask, Names, Staged
@@ -130,6 +131,21 @@ class Source(ABC):
         return any(parent.has_maps for parent in self.parents)
 
     @lazy
+    def is_stream(self) -> bool:
+        """Whether some of it has no index. Most of its numbers then stand for no record, so it cannot be scanned."""
+        return any(parent.is_stream for parent in self.parents)
+
+    def streamed(self) -> Source:
+        """The same records without an index, if the format can find them so."""
+        if self.method not in (None, "map", "rename"):
+            raise ValueError(
+                f"stream() cannot come after {self.method}(), which needs an index. Give the files to one dataset, or "
+                "mix() the streams, or write shuffle().repeat() to use an index."
+            )
+        parents = tuple(parent.streamed() for parent in self.parents)
+        return self if parents == self.parents else self.remade(parents=parents)
+
+    @lazy
     def randomness(self) -> frozenset[str]:
         """What draws from the pass's seeds: a `"map"` by its generator, one by the `"global"` ones, a `"transform"`."""
         return frozenset[str]().union(*(parent.randomness for parent in self.parents))
@@ -155,9 +171,32 @@ class Source(ABC):
     def lengths_of(self, name: str, ids: np.ndarray) -> np.ndarray:
         """The size of the first axis that varies of a feature in these records.
 
-        Where an index has them, no others are loaded. Elsewhere all are measured once, even for no ids.
+        Where an index has them, no others are loaded. Elsewhere all are measured once, even for no ids. A stream
+        measures just these, and there a feature that is one number stands for a length.
         """
-        return self.measured(name)[ids]
+        return self._measured_now(name, ids) if self.is_stream else self.measured(name)[ids]
+
+    def _measured_now(self, name: str, ids: np.ndarray) -> np.ndarray:
+        """Where that runs maps, the workers of a rank share it."""
+        self.check_names([name])
+        is_number = self.features[name].shape == () and not self.features[name].is_text
+        sizes = (leaf.record_size for leaf in self.leaves())
+        size = int(max(min(_BLOCK_BYTES / max(sizes), max(len(ids) / 16, 256)), 1))
+        order = ids.argsort()
+        parts = np.split(ids[order], range(size, len(ids), size)) if len(ids) else []
+
+        def measure(part: int) -> np.ndarray:
+            if is_number:
+                return np.array(self.read(parts[part], [name])[name].values, np.float64).view(np.int64)
+            return self.measure(parts[part], name)
+
+        found = map(measure, range(len(parts))) if not self.has_maps else None
+        shared = found or sharing.shared(
+            digest(self.memo.token, name, ids[order]), len(parts), measure, f"Measuring {name!r}"
+        )
+        lengths = np.empty(len(ids), np.int64)
+        lengths[order] = np.concatenate([lengths[:0], *shared])
+        return lengths.view(np.float64) if is_number else lengths
 
     @final
     def lengths(self, name: str) -> np.ndarray:
@@ -238,6 +277,8 @@ class Source(ABC):
 
     def blocks(self, title: str, count: int | None = None) -> Iterator[np.ndarray]:
         """Every record number (or the first `count`), as many at a time as are good to read together, under a bar."""
+        if self.is_stream:
+            raise ValueError(f"a stream has no index, so it cannot be scanned ({title}); do that without stream()")
         count = len(self) if count is None else count
         with progress_bar(title, count, " records") as progress:
             for span in self.spans(count):
@@ -289,6 +330,10 @@ class Origin(Source):
     @property
     def fetcher(self) -> Fetcher | None:
         return None
+
+    @property
+    def record_size(self) -> float:
+        return self.layout.record_size
 
     @property
     def compressions(self) -> Sequence[str | None]:

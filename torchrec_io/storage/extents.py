@@ -21,6 +21,7 @@ from .._support.threads import REQUESTS, Background, in_threads
 from ..errors import CorruptRecordError, Place, RecordError
 from . import cache
 from .datafile import DataFile
+from .entries import CRC_PAGE
 from .inflating import Inflater
 from .staging import TRAILER, is_sound, publish
 
@@ -86,6 +87,8 @@ class Extents:
         self._files, self._compression_of, self._crcs, self._verify = files, compression_of, crcs, verify
         self.threads = 2 * REQUESTS if any(file.is_remote for file in files) else min(usable_cores(), 8)
         self.known: Known | None = None
+        self.page_crcs: Callable[[int, int, int], np.ndarray | None] = lambda file, first, stop: None
+        """As `Index.page_crcs`. Extents of a file that has them are made of whole pages."""
         self.most_bytes: int | None = None
         """How much to know of, if less than the cache can hold."""
         self._pid = 0
@@ -204,13 +207,19 @@ class Extents:
                     for piece in pieces:
                         crc = isal_zlib.crc32(piece, crc)
                         out.write(piece)
-                    self._check(extent, crc)
+                    self._check(extent, pieces, crc)
                     publish(out, crc, extent.path)
 
-    def _check(self, extent: Extent, crc: int) -> None:
+    def _check(self, extent: Extent, pieces: list[bytes], crc: int) -> None:
         file, expected = self._files[extent.file], self._crcs[extent.file]
         is_whole = not extent.start and extent.stop == file.size and not self._compression_of(extent.file)
-        if is_whole and expected not in (None, crc):
+        is_wrong = is_whole and expected not in (None, crc)
+        if (crcs := self.page_crcs(extent.file, extent.start // CRC_PAGE, -(-extent.stop // CRC_PAGE))) is not None:
+            data = memoryview(b"".join(pieces))
+            is_wrong = crcs.tolist() != [
+                isal_zlib.crc32(data[at : at + CRC_PAGE]) for at in range(0, len(data), CRC_PAGE)
+            ]
+        if is_wrong:
             cause = "the file is not the one that its index was made from; call save_index() again"
             raise CorruptRecordError(cause, Place(file.path))
 

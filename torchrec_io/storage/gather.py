@@ -166,7 +166,11 @@ class Reader:
     def _is_worth_requesting(self, files: np.ndarray, sizes: np.ndarray) -> bool:
         """Ranges that nothing announced are asked for one by one, until that has cost a part of what copies would."""
         distinct = np.unique(files)
-        absent = self._copies.absent(distinct) if self._is_plain[distinct].all() else 0
+        is_possible = self._is_plain[distinct].all() and not any(
+            self.extents.page_crcs(file, 0, 0) is not None
+            for file in distinct.tolist()  # Those must be checked.
+        )
+        absent = self._copies.absent(distinct) if is_possible else 0
         self._requested += (
             int(sizes.sum()) + _REQUEST_COST * min(len(files), 1 + int((np.diff(files) != 0).sum())) if absent else 0
         )

@@ -24,6 +24,8 @@ from .readahead import Ranges
 from .staging import TRAILER
 
 FILE_BITS = 32
+"""A record's number is that of its file, shifted by this, and its own in the file."""
+
 _OPEN_FILES, _HELD_OFFSETS = 64, 1 << 24
 
 Walk = Callable[[DataFile, BinaryIO, int], Iterator[np.ndarray]]
@@ -135,7 +137,10 @@ class GrowingIndex:
             if self.reader.staged[file] and not (reading and reading.is_over):
                 start = int(reading.bounds[-1]) if reading and len(reading.bounds) else 0
                 # A compressed file's plain size is not known, so only its reading finds the extents past its stored one.
-                ranges += [self.reader.extent(file, at) for at in range(start, min(stop, self.files[file].size), self.reader.grid)]
+                ranges += [
+                    self.reader.extent(file, at)
+                    for at in range(start, min(stop, self.files[file].size), self.reader.grid)
+                ]
         self.reader.extents.expect(ranges)
 
     def ranges(self, ids: np.ndarray, parts: Sequence[int] | None = None) -> Ranges:
@@ -182,13 +187,17 @@ class _Reader(Reader):
     def extent(self, file: int, at: int) -> tuple[int, int, int]:
         return file, at - at % self.grid, at - at % self.grid + self.grid
 
-    def gather(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray, checksums: Checksums = NO_CHECKSUMS) -> Blobs:
+    def gather(
+        self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray, checksums: Checksums = NO_CHECKSUMS
+    ) -> Blobs:
         if not (is_staged := self.staged[files]).any():
             return super().gather(files, starts, sizes, checksums)
         firsts = (files << FILE_SHIFT) + starts
         lows = firsts - starts % self.grid
         counts = -((starts % self.grid + sizes) // -self.grid) * is_staged
-        edges = np.unique(lows.repeat(counts) + (np.arange(counts.sum()) - offsets_of(counts)[:-1].repeat(counts)) * self.grid)
+        edges = np.unique(
+            lows.repeat(counts) + (np.arange(counts.sum()) - offsets_of(counts)[:-1].repeat(counts)) * self.grid
+        )
         self.extents.add([self.extent(*divmod(edge, 1 << FILE_SHIFT)) for edge in edges.tolist()])
         _, _, low, high = cut(firsts, firsts + sizes, np.concatenate([[-1], edges, [1 << 62]]))
         found = super().gather(low >> FILE_SHIFT, low & (1 << FILE_SHIFT) - 1, high - low)
@@ -215,7 +224,11 @@ class _Plain(io.RawIOBase):
                 with open(extent.path, "rb", buffering=0) as copy:
                     left = os.fstat(copy.fileno()).st_size - TRAILER - (self._at - extent.start)
                     if not extent.is_due:
-                        self._at += (size := os.preadv(copy.fileno(), [memoryview(buffer)[: max(left, 0)]], self._at - extent.start))
+                        self._at += (
+                            size := os.preadv(
+                                copy.fileno(), [memoryview(buffer)[: max(left, 0)]], self._at - extent.start
+                            )
+                        )
                         return size
             except FileNotFoundError:
                 pass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import io
 import itertools
@@ -22,7 +23,7 @@ from ..errors import CorruptRecordError, Place
 from . import building, saved
 from .compression import inflated
 from .datafile import DataFile
-from .entries import OFFSETS, Entry, FileScan, note_of, runs_of
+from .entries import CRC_PAGE, OFFSETS, Entry, FileScan, note_of, runs_of
 from .gather import NO_CHECKSUMS, Checksums, Reader
 from .mirror import Mirror
 from .pages import Packing
@@ -145,6 +146,7 @@ class Index:
         mean_range = (form.used_bytes if form.seeks else self.sizes.sum()) / max(len(self) * self._width, 1)
         crcs, verify = [note.get("crc") for note in notes], not form.has_checksums
         self.reader = Reader(files, self.compressions, self.sizes.tolist(), mean_range, crcs, verify, held)
+        self.reader.extents.page_crcs = functools.partial(_page_crcs, stored)
 
     @classmethod
     def of(cls, form: Format, use_saved: bool = True) -> Index:
@@ -218,9 +220,7 @@ class Index:
 
         None if there is nothing to check: the index was made from this very file, or the format has checksums.
         """
-        if not (self._stored and self._stored.entries[file].is_doubted):
-            return None
-        return self._stored.page_crcs(file, first_page, stop_page)
+        return _page_crcs(self._stored, file, first_page, stop_page)
 
     def gather(self, ids: np.ndarray, checksums: Checksums = NO_CHECKSUMS) -> Blobs:
         """The bytes of each record, as `Reader.gather` gives them."""
@@ -230,12 +230,16 @@ class Index:
         self.reader.prefetch(ids, self._rough_ranges if callable(self._offsets) else self.ranges)
 
     def fetch(self, firsts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
-        if self.reader.staged.any():
-            _, _, firsts, stops = cut(firsts, stops, self._run_firsts)
-            files, starts, sizes = (
-                found.reshape(-1, 2, len(firsts)) for found in self.ranges(np.append(firsts, stops - 1))
-            )
-            self.reader.fetch(files[:, 0].ravel(), starts[:, 0].ravel(), (starts + sizes)[:, 1].ravel(), fits)
+        if not self.reader.staged.any():
+            return
+        _, _, firsts, stops = cut(firsts, stops, self._run_firsts)
+        files, starts, sizes = (each.reshape(-1, 2, len(firsts)) for each in self.ranges(np.append(firsts, stops - 1)))
+        files, starts, stops = files[:, 0].ravel(), starts[:, 0].ravel(), (starts + sizes)[:, 1].ravel()
+        if self._stored:
+            is_paged = np.array([self.page_crcs(file, 0, 0) is not None for file in files.tolist()])
+            page = np.where(is_paged, CRC_PAGE, 1)
+            starts, stops = starts - starts % page, np.minimum(stops + -stops % page, self.sizes[files])
+        self.reader.fetch(files, starts, stops, fits)
 
     def _rough_ranges(self, ids: np.ndarray) -> Ranges:
         """As if each file's records were equally long, which needs no offsets."""
@@ -261,6 +265,10 @@ class Index:
         pairs = list(zip(self.files, self._stored.entries))
         entries = in_threads(lambda pair: building.with_sums(form, *pair), pairs, REQUESTS)
         return saved.save(form.saved_keys[0], dict(zip(self.files, entries)), where)
+
+
+def _page_crcs(stored: Stored | None, file: int, first_page: int, stop_page: int) -> np.ndarray | None:
+    return stored.page_crcs(file, first_page, stop_page) if stored and stored.entries[file].is_doubted else None
 
 
 def is_quick_to_open(form: Format) -> bool:

@@ -95,6 +95,11 @@ class Memo:
     def __getstate__(self) -> dict[str, Any]:
         return {"_scratch": self._scratch, "_known": {}}
 
+    @property
+    def token(self) -> str:
+        """The same in a process and its workers."""
+        return self._scratch._token
+
     def __contains__(self, key: Any) -> bool:
         return key in self._known
 

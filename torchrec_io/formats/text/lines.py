@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ...columns.blobs import Blobs
 from ...columns.column import Column, Columns, objects
 from ...features import Feature
 from ...sources.base import IndexPath
+from ...storage.growing import Walk
 from ...storage.paths import DataFile, Files, find_files
 from .decoding import codec_name, decoded, is_decodable
 from .scanning import CR, LF, Chunk, Scanner, TextFault, TextSource, whole_lines
@@ -54,6 +55,18 @@ class TextLineSource(TextSource):
 
     def scanner(self) -> Scanner:
         return _LineScanner(self._skip, self._comment, self.encoding)
+
+    @property
+    def can_stream(self) -> bool:
+        return not _is_wide(self.encoding) and not self.skip_damaged
+
+    def walker(self, start: Self) -> Walk:
+        def walk(file: DataFile, stream: BinaryIO, size: int) -> Iterator[np.ndarray]:
+            for starts, end in self.records_in(file, stream, self.scanner(), [], size):
+                if len(starts):
+                    yield np.append(starts, end)
+
+        return walk
 
     @lazy
     def features(self) -> dict[str, Feature]:

@@ -6,7 +6,7 @@ import codecs
 import contextlib
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -98,31 +98,19 @@ class TextSource(FileSource):
         return detect_compression(file)
 
     def scan(self, file: DataFile, stream: BinaryIO, most: int | None) -> FileScan:
-        scanner, start = self.scanner(), stream.read(4)
-        base, codec = byte_order_mark(start) if self.encoding or start.startswith(codecs.BOM_UTF8) else (0, None)
-        rest, crc, count, is_last = np.frombuffer(start, np.uint8)[base:], isal_zlib.crc32(start), 0, False
-        faults: list[tuple[int, RowError]] = []  # Each with its offset, and its row among all of the file's.
+        scanner, crc, count, base = self.scanner(), 0, 0, 0
+        faults: list[tuple[int, RowError]] = []
+
+        def show(data: Any) -> None:
+            nonlocal crc
+            crc = isal_zlib.crc32(data, crc)
+
         with tempfile.SpooledTemporaryFile(_OFFSETS_IN_MEMORY, dir=None if most else str(cache.directory())) as offsets:
-            try:
-                scanner.begin(codec)
-                while not is_last and (most is None or count < most):
-                    if len(rest) > MAX_RECORD:
-                        cause = f"the record is over the limit of {MAX_RECORD >> 20} MiB"
-                        raise TextFault(0, f"{cause}; is a line end or a closing quote missing?")
-                    chunk = _extended(rest, stream, base)
-                    crc = isal_zlib.crc32(chunk.buffer[len(rest) : chunk.size].data, crc)
-                    starts, used = scanner.find(chunk)
-                    records, first = Blobs(chunk.buffer, starts, np.append(starts[1:], used)), count + len(faults)
-                    for error in _refused(scanner, records, base, first):
-                        faults.append((base + int(starts[error.row - first]), error))
-                        if len(faults) > self.skip_damaged:
-                            self.check_damage(len(faults), *self._placed(file, faults[-1:]))
-                    starts = np.delete(starts, [error.row - first for _, error in faults[first - count :]])
-                    offsets.write((starts + base).data)
-                    count, base, is_last = count + len(starts), base + used, chunk.is_last
-                    rest = chunk.buffer[used : chunk.size]
-            except TextFault as fault:
-                raise CorruptRecordError(fault.cause, self.place_at(file, base + fault.at)) from None
+            for starts, end in self.records_in(file, stream, scanner, faults, CHUNK, show):
+                offsets.write(starts.data)
+                count, base = count + len(starts), end
+                if most is not None and count >= most:
+                    break
             offsets.write(np.array([base], np.int64).data)
             digest, summary = f"{crc:x}-{base}-{count}", scanner.summary()
             if self.skip_damaged:
@@ -130,6 +118,43 @@ class TextSource(FileSource):
                 digest += "".join(f"-{error.row}" for _, error in faults)
                 summary = {"intact": summary, "damaged": [[str(error), 1] for error in self._placed(file, faults)]}
             return FileScan(_contents(offsets), digest, summary)
+
+    def records_in(
+        self,
+        file: DataFile,
+        stream: BinaryIO,
+        scanner: Scanner,
+        faults: list[tuple[int, RowError]],
+        size: int,
+        show: Callable[[Any], None] = lambda data: None,
+    ) -> Iterator[tuple[np.ndarray, int]]:
+        """Where the records of each `size` bytes start, and where the last ends. `show` sees all that is read.
+
+        `faults` gains those that `skip_damaged` allows, each with its offset, and its row among all of the file's.
+        """
+        show(start := stream.read(4))
+        base, codec = byte_order_mark(start) if self.encoding or start.startswith(codecs.BOM_UTF8) else (0, None)
+        rest, count, is_last = np.frombuffer(start, np.uint8)[base:], 0, False
+        try:
+            scanner.begin(codec)
+            while not is_last:
+                if len(rest) > MAX_RECORD:
+                    cause = f"the record is over the limit of {MAX_RECORD >> 20} MiB"
+                    raise TextFault(0, f"{cause}; is a line end or a closing quote missing?")
+                chunk = _extended(rest, stream, base, size)
+                show(chunk.buffer[len(rest) : chunk.size].data)
+                starts, used = scanner.find(chunk)
+                records, first = Blobs(chunk.buffer, starts, np.append(starts[1:], used)), count + len(faults)
+                for error in _refused(scanner, records, base, first):
+                    faults.append((base + int(starts[error.row - first]), error))
+                    if len(faults) > self.skip_damaged:
+                        self.check_damage(len(faults), *self._placed(file, faults[-1:]))
+                starts = np.delete(starts, [error.row - first for _, error in faults[first - count :]])
+                yield starts + base, base + used
+                count, base, is_last = count + len(starts), base + used, chunk.is_last
+                rest = chunk.buffer[used : chunk.size]
+        except TextFault as fault:
+            raise CorruptRecordError(fault.cause, self.place_at(file, base + fault.at)) from None
 
     def _placed(self, file: DataFile, faults: list[tuple[int, RowError]]) -> list[RecordError]:
         lines = self._line_numbers(file, [offset for offset, _ in faults])
@@ -184,9 +209,9 @@ def whole_lines(chunk: Chunk, codec: str = "utf-8") -> tuple[np.ndarray, int]:
     return (bounds, chunk.size) if chunk.is_last and bounds[-1] < chunk.size else (bounds[:-1], int(bounds[-1]))
 
 
-def _extended(rest: np.ndarray, stream: Any, base: int) -> Chunk:
+def _extended(rest: np.ndarray, stream: Any, base: int, more: int) -> Chunk:
     """`rest` and more of the stream. A long record gets more at a time, or finding its end would take square time."""
-    wanted = len(rest) + max(CHUNK, len(rest) // 4)
+    wanted = len(rest) + max(more, len(rest) // 4)
     buffer = np.empty(wanted + SLACK, np.uint8)
     buffer[: len(rest)] = rest
     size = len(rest)

@@ -104,6 +104,10 @@ class TFRecordShards(Shards, TFRecordSource):
                 raise _miscounted(file, f"only {file.size} bytes", count)
 
     @property
+    def known_counts(self) -> Sequence[int] | None:
+        return None if self.skip_damaged else self.counts.tolist()
+
+    @property
     def _to_measure(self) -> dict[str, Feature]:
         return {name: feature for name, feature in self._features.items() if is_measurable(name, feature)}
 

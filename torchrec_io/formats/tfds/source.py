@@ -14,7 +14,7 @@ from ...columns.column import Columns
 from ...errors import Place, RowError, SchemaError, nearest
 from ...features import Feature, FeatureSpec, Request
 from ...plan.order import Layout
-from ...sources.base import Derived, IndexPath, digest
+from ...sources.base import Derived, IndexPath, Source, digest
 from ...sources.reading import Ask, Staged
 from ...storage.paths import DataFile
 from .fields import Field, field_for
@@ -110,6 +110,8 @@ class TFDSSource(Derived):
     @lazy
     def _spans(self) -> np.ndarray:
         """Among the records that the parent has, which are fewer in a preview or after damage."""
+        if self.is_stream:
+            return np.column_stack([np.zeros_like(self.parent.layout.counts), self.parent.layout.counts])
         return self._shards.intact_before(self._declared)
 
     @lazy
@@ -125,6 +127,11 @@ class TFDSSource(Derived):
         """What to add to the number of a record in each shard, unless it is nothing."""
         shifts = self.parent.layout.firsts[:-1] + self._spans[:, 0] - self.layout.firsts[:-1]
         return shifts if shifts.any() else None
+
+    def streamed(self) -> Source:
+        """A split that takes only part of a shard is read by its counts, as without `stream`."""
+        is_whole = not self._declared[:, 0].any() and (self._declared[:, 1] == self._shards.counts).all()
+        return super().streamed() if is_whole else self
 
     def parent_ids(self, ids: np.ndarray) -> np.ndarray:
         return ids if self._shifts is None else ids + self._shifts[placed(self.layout.firsts, ids)[0]]
@@ -161,6 +168,8 @@ class TFDSSource(Derived):
         starts, stops = self._declared.T
         first, stop = self._declared[0].tolist() if len(starts) else (0, 0)
         needed = first + min(count, int((stops - starts).sum()))
+        if self.is_stream:
+            return needed
         at_risk = self._shards.skip_damaged if (stops - starts < self._shards.counts).any() else 0
         return needed if first <= _MOST_SKIPPED and first < needed <= stop - at_risk else None
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ...columns.blobs import Blobs
 from ...errors import CorruptRecordError, Place, RowError
 from ...features import Feature, FeatureSpec, Request
 from ...sources.base import IndexPath, Source
+from ...storage.growing import GrowingIndex, Walk
 from ...storage.index import FileScan
 from ...storage.paths import DataFile, Files
 from . import framing
@@ -21,7 +23,7 @@ from .finding import find_tfrecords
 from .given import GivenIndexes
 from .infer import Summarizer
 from .lengths import Measurer, has_values, is_measurable, lengths_in, numbers_in
-from .locate import Keys
+from .locate import Keys, keys_in, locate
 
 _INDEX_VERSION = 1
 
@@ -150,6 +152,38 @@ class TFRecordSource(ExampleSource):
         if self._given and most is None:
             self._given.check(file, scanned.offsets)
         return scanned
+
+    @property
+    def can_stream(self) -> bool:
+        return True
+
+    def reading_from(self, index: GrowingIndex, start: Self) -> Self:
+        other = super().reading_from(index, start)
+        vars(other).update(_decoders=dict(start._decoders), _given=None)
+        return other
+
+    def walker(self, start: Self) -> Walk:
+        keys = Keys.for_names(list(start.features)) if self.request and self.request.rest else None
+
+        def walk(file: DataFile, stream: BinaryIO, size: int) -> Iterator[np.ndarray]:
+            damaged = 0
+            for found in framing.scan(
+                stream, file.path, bool(keys or self.skip_damaged), size, bool(self.skip_damaged)
+            ):
+                if isinstance(found, framing.Damage):
+                    self.check_damage(damaged := damaged + 1 if found.size is not None else 1 << 62, found.error)
+                    warnings.warn(f"left out damage: {found.error}", stacklevel=2)
+                    continue
+                with _placing(file, found):
+                    if keys and (row := len(locate(found.payloads, keys, True).spans)) < len(found.payloads):
+                        new = [key for key, _ in keys_in(found.payloads.view(row), row) if key not in start.features]
+                        cause = (
+                            "the first records of the stream lack this feature; give `features` to name those wanted"
+                        )
+                        raise RowError(row, cause, next(iter(new), None))
+                yield np.append(found.offsets, found.end)
+
+        return walk
 
     def undecoded(self) -> Source | None:
         return TFRecordSource(self.files, None, self.skip_damaged) if self.gives_examples else None
