@@ -12,6 +12,7 @@ def test_the_signature_spells_them_out():
         "files",
         "features",
         "skip_damaged",
+        "index",
         "storage_options",
     ]
 
