@@ -98,9 +98,8 @@ def test_a_dataset_of_a_mix_repeats_nothing_until_it_is_used_up(sets, seed):
     chain, ids, state = mix.shuffle(seed=seed, window_bytes=rng.choice([None, 3000])).batch(2), [], None
     for _ in range(12):
         world = rng.randint(1, 3)
-        rest = [loader.dataset._pipeline for loader in loaders(chain, world, state, tail="uneven")]
         items, state = run(chain, world, rng.choice([None, 17]), state)
-        ids += all_ids(items) if rest else []
+        ids += all_ids(items)
     assert_used_up_before_repeats(ids, sets, slack=40 if chain._pipeline.settings.window_bytes else 6)
 
 

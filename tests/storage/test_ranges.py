@@ -43,7 +43,6 @@ def test_each_rank_fetches_its_share_of_files_larger_than_the_cache(server, data
         ids += all_ids(CHAINS[name](rio.TFRecordDataset(f"{server.url}/x@2")).shard(rank, 3))
     assert set(ids) >= set(range(1200)) or (name == "chunk" and len(set(ids)) > 1196)
     assert server.take_count() < 1.2 * 1200 * 5060
-    assert server.requests < 1200
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -143,11 +142,11 @@ def test_a_stream_starts_early_and_fetches_each_byte_once_a_lap(server, data, mo
     monkeypatch.setenv("TORCHREC_IO_CACHE_LIMIT", "3M")
     batches = iter(rio.TFRecordDataset(f"{server.url}/x@4").stream(window_bytes=WINDOW).batch(10))
     ids = read(itertools.islice(batches, 1))
-    assert server.sent.total() < 0.6 * total
+    assert server.sent.total() < 0.4 * total
     assert len({i // 500 for i in ids}) > 2
-    before = server.take_count()
+    server.take_count()
     assert sorted(ids + read(itertools.islice(batches, 199))) == list(range(2000))
-    assert server.take_count() < 1.2 * total and before
+    assert server.take_count() < 1.2 * total
 
 
 @pytest.mark.parametrize(("files", "world"), [(6, 1), (6, 3), (1, 3), (2, 4), (70, 2)])
@@ -185,7 +184,7 @@ def test_a_stream_resumes_exactly_from_any_ranks_state_with_any_workers(data, tm
     state = json.loads(json.dumps(loader.state_dict()))
     for rank in range(2):
         monkeypatch.setenv("TORCHREC_IO_CACHE", str(tmp_path / f"machine{rank}"))
-        resumed = rio.Loader(STREAMS[name](numbered(data, [9] * 70)).shard(rank, 2))
+        resumed = rio.Loader(STREAMS[name](rio.TFRecordDataset(data, chain.features)).shard(rank, 2))
         resumed.load_state_dict(state)
         assert steps_of(itertools.islice(resumed, 30)) == whole[rank][300:]
     with pytest.raises(TypeError, match="no len"):

@@ -19,7 +19,7 @@ from ..storage.growing import FILE_BITS, GrowingIndex
 if TYPE_CHECKING:
     from .files import FileSource
 
-_SAMPLED_RECORDS, _SAMPLED_BYTES = 4096, 8 << 20
+_SAMPLES = (4096, 1 << 19), (16, 8 << 20)  # So many records, unless that is over so many bytes.
 _AVERAGED = 1024
 _LEAST_EXTENT = 4096
 
@@ -44,7 +44,8 @@ class Streamed(Origin):
     def _start(self) -> FileSource:
         """The first records, which are the same whatever is in the cache."""
         first = self._stored.remade(sampled=1)
-        count = min(_SAMPLED_RECORDS, int(_SAMPLED_BYTES / first.layout.record_size))
+        size = first.layout.record_size
+        count = int(max(min(records, most / size) for records, most in _SAMPLES))
         start = first if count <= len(first) else self._stored.remade(sampled=count)
         if not len(start):
             raise ValueError(f"a stream needs records, and {len(self.files)} file(s) have none")

@@ -9,6 +9,7 @@ positions, and each lane stays with its own share of it.
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import json
@@ -245,9 +246,10 @@ class Mixture:
         first, count = start.cursor + stretch.before[part], order.layout.count
         if start.piece and first + number < start.piece.until:
             return start.piece
-        lap = (first + number) // count * count
-        since = max(first, lap, start.piece.until if start.piece else 0)
-        until = min(first + stretch.quotas[part], lap + count)
+        lap, cuts = (first + number) // count * count, _cuts(start, first, count)
+        cell = bisect.bisect_right(cuts, (first + number) % count)
+        since = max(first, lap + cuts[cell - 1], start.piece.until if start.piece else 0)
+        until = min(first + stretch.quotas[part], lap + cuts[cell])
         span = order.span(since - lap, until - lap, draw.lanes, self._usual(part))
         return _Piece(until, key_of(draw.shared_key, part, since), draw.lanes, span)
 
@@ -255,7 +257,8 @@ class Mixture:
         self, order: FarOrder, part: int, start: _Start, stretch: _Stretch, draws: np.ndarray, draw: Draw
     ) -> np.ndarray:
         first, count = start.cursor + stretch.before[part], order.layout.count
-        pieces = (draws + first % count) // count + 1
+        laps, places = np.divmod(draws + first % count, count)
+        pieces = 4 * laps + np.searchsorted(_cuts(start, first, count), places, "right")
         if start.piece:
             pieces[draws < max(start.piece.until - first, 0)] = 0
         ids = np.empty(len(draws), np.int64)
@@ -297,6 +300,13 @@ class Mixture:
         return json.dumps(
             [at, [_Start(0) if place is None else found[place] for place in places]], separators=(",", ":")
         )
+
+
+def _cuts(start: _Start, first: int, count: int) -> list[int]:
+    """Where a dataset's order is cut into pieces. Counted from the chain's first draw or from `first`, it is then used
+    up before anything comes again.
+    """
+    return sorted({0, (start.cursor - start.drawn) % count, first % count, count})
 
 
 @functools.lru_cache(8)
