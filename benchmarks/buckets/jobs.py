@@ -64,7 +64,7 @@ def epoch(url: str, name: str, window: str, world: str) -> list[float]:
 
 
 def first_batch(place: str, name: str, start: str) -> list[Any]:
-    """Seconds from opening to the first batch and to the 200th, for rank 3 of 8, and the peak memory above the imports."""
+    """Seconds from opening to the first and to the 200th batch of rank 3 of 8, and the peak memory."""
     _warm_up()
     with open("/proc/self/clear_refs", "w") as refs:
         refs.write("5")  # Forget the peak so far.

@@ -29,7 +29,9 @@ def fetched(*names: str) -> None:
     size = sum(path.stat().st_size for path in folder.glob("d-*"))
     with Server(folder, rate=LINK, delay=DELAY) as server:
         download = run("download", server.url)
-        print(f"\nAn epoch over {size / 1e6:,.0f} MB with a cache of a quarter of that; a download takes {download:.1f} s")
+        print(
+            f"\nAn epoch over {size / 1e6:,.0f} MB with a cache of a quarter of that; a download takes {download:.1f} s"
+        )
         for name in names:
             for world in (1, 8):
                 server.take_count()

@@ -15,6 +15,9 @@ from typing import Any, Generic, Self, TypeVar
 REQUESTS = 8
 """How many requests to a store to have under way at once."""
 
+LOOKUPS = 32
+"""The same, for those with small replies."""
+
 T = TypeVar("T")
 R = TypeVar("R")
 

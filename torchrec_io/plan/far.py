@@ -8,6 +8,7 @@ many. A lane's first windows are small, which lets a pass begin before much has 
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -222,7 +223,7 @@ def redealt(positions: np.ndarray, total: int, lanes: int, deals: str) -> np.nda
     read few lanes, not a little of each.
     """
     stages = [(0, lanes), *(tuple(map(int, deal.split(":"))) for deal in deals.split())]
-    for (before, old), (origin, new) in reversed(list(zip(stages, stages[1:]))):
+    for (before, old), (origin, new) in reversed(list(itertools.pairwise(stages))):
         if origin >= total:
             continue
         items, own = np.divmod((positions - origin).clip(0), new)

@@ -1,10 +1,10 @@
 """Mixing datasets by weight.
 
-Each dataset is read round and round a fixed order of its own. A lap of the mix takes the next span of each, and shuffles
-within the span. So nothing comes again until its dataset is used up, also from one epoch to the next.
+Each dataset is read round and round a fixed order of its own. A lap of the mix takes the next span of each, and
+shuffles within it. So nothing comes again until its dataset is used up, also from one epoch to the next.
 
-All lanes draw from the same dataset at the same time, in a round. What they have used of a span is then always its first
-positions, and each lane stays with its own share of it.
+All lanes draw from the same dataset at the same time, in a round. What they have used of a span is then always its
+first positions, and each lane stays with its own share of it.
 """
 
 from __future__ import annotations
@@ -178,7 +178,7 @@ class Mixture:
         size = _ENDLESS * unit if self.is_endless else self.size
         first = max((draw.epoch * (self._laps or 0) + draw.lap) * size, at)
         last = first - first % size + size if self.count(draw) != 0 else first
-        used = sum(start.drawn * each for start, each in zip(starts, self._units))
+        used = sum((start.drawn * each for start, each in zip(starts, self._units)), Fraction(0))
         before, stretches = [0] * len(starts), []
         for (_, shares), (until, _) in itertools.pairwise([*self._phases, (None, [])]):
             each = sum(share * unit for share, unit in zip(shares, self._units))
@@ -338,7 +338,7 @@ def _sets(rounds: np.ndarray, counts: list[int], sets: int) -> Iterator[tuple[in
 
 
 def _interleave(counts: tuple[int, ...], number: int, sets: int, key: int) -> tuple[np.ndarray, np.ndarray]:
-    """The dataset of each round of a set, and how many rounds it has had before. Each comes at nearly even intervals."""
+    """The dataset of each round of a set, and how many rounds it has had before. Each comes at even intervals."""
     firsts = np.array([count * number // sets for count in counts])
     sizes = np.array([count * (number + 1) // sets for count in counts]) - firsts
     labels = np.arange(len(counts)).repeat(sizes)

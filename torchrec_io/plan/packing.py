@@ -55,7 +55,7 @@ def count_rows(totals: np.ndarray, size: int) -> int:
 
 def _histogram(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if lengths.max(initial=0) > 1 << 20:
-        return np.unique(lengths, return_counts=True)  # type: ignore[return-value]
+        return np.unique(lengths, return_counts=True)
     counts = np.bincount(lengths)
     return (distinct := np.flatnonzero(counts)), counts[distinct]
 

@@ -100,7 +100,7 @@ class Plan:
         self._laps = 1 if self._spanning or settings.streams else settings.laps
         window, layout = settings.window_bytes, self.layouts[0]
         self._streams = [
-            stream and StreamOrder(stream, window or DEFAULT_WINDOW, key_of(part))
+            StreamOrder(stream, window or DEFAULT_WINDOW, key_of(part)) if stream else None
             for part, stream in enumerate(facts.streams())
         ]
         self.mixture = None
@@ -153,7 +153,8 @@ class Plan:
     @lazy
     def _first_edition(self) -> tuple[Order, Items]:
         settings = self.settings
-        mixture = settings.mix and FirstMixture(settings.mix, self.layouts, settings.seed, settings.window_bytes)
+        mix = settings.mix
+        mixture = FirstMixture(mix, self.layouts, settings.seed, settings.window_bytes) if mix else None
         order = mixture.order if mixture else self.order
         if self._by_length:
             return order, Sorted(settings, self._facts, order, mixture)
@@ -183,8 +184,10 @@ class Plan:
         layout, draw = self.order.layout, self.settings.draw(at)
         if at.earlier or (self.settings.streams and not self.mixture):
             return [None] * len(self.layouts)
-        if self.mixture or self._far:
-            return self.mixture.grids(draw) if self.mixture else [self._far and self._far.grid(at.lanes)]
+        if self.mixture:
+            return self.mixture.grids(draw)
+        if self._far:
+            return [self._far.grid(at.lanes)]
         if (
             self.settings.shuffled
             or isinstance(self._items, Sorted)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -66,7 +67,7 @@ class Facts(Protocol):
     def mean_lengths(self, name: str) -> Sequence[float]:
         """The mean length of a feature in each part."""
         firsts = np.cumsum([0, *(layout.count for layout in self.layouts())])
-        return [float(self.lengths(name, np.arange(a, b)).sum() / max(b - a, 1)) for a, b in zip(firsts, firsts[1:])]
+        return [float(self.lengths(name, np.arange(a, b)).sum() / max(b - a, 1)) for a, b in pairwise(firsts)]
 
     def streams(self) -> Sequence[Stream | None]:
         """The files of each part that has no index."""

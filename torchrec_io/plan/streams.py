@@ -1,8 +1,8 @@
 """The order of files that have no index.
 
 Each lap deals the files to the lanes anew, and a lane goes on to its next lap when it has read its own. It reads many
-files at once, a slice of each for a window. How many records that is, only reading tells, so a position is found by going
-on from a mark: a set of files, and the number of the lane's records before it.
+files at once, a slice of each for a window. How many records that is, only reading tells, so a position is found by
+going on from a mark: a set of files, and the number of the lane's records before it.
 """
 
 from __future__ import annotations
@@ -164,7 +164,7 @@ class _Lane:
         return files, -(-self._window_bytes * eighths // (8 * len(files)))
 
     def _read(self, window: _Window) -> tuple[np.ndarray, np.ndarray, int, bool]:
-        """The first record and the bounds of each slice, the step between records, and whether the files are used up."""
+        """The first record and the bounds of each slice, the step between records, and whether the files are done."""
         _, phase, stride = self._sets(window.lap)
         files, stop = self._slice(window)
         then = self._slice(window._replace(number=window.number + 1))

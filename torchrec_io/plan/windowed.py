@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -107,7 +107,7 @@ class Windowed(ABC):
                 key = key_of(draw.shared_key, found.lane, found.window)
                 yield found._replace(intervals=rows[found.intervals]), window, key
 
-    def _pieces(self, at: Position, count: int, parts: list[tuple[np.ndarray, ...]]) -> Contents:
+    def _pieces(self, at: Position, count: int, parts: Sequence[tuple[np.ndarray, ...]]) -> Contents:
         """From the row, place in it, record, seat, start, length and total of some pieces."""
         rows, places, *rest = map(np.concatenate, zip(*parts))
         if len(parts) > 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -61,7 +62,7 @@ class RunningWindows:
         edges = [0, *self._breaks(draw), *([] if total is None else [total])]
         edges = sorted({lane_of(edge, draw.lanes, lane)[1] for edge in edges})
         bounds = [edges[0]]
-        for start, stop in zip(edges, edges[1:]):
+        for start, stop in pairwise(edges):
             bounds += (start + np.unique(even_bounds(stop - start, self._size))[1:]).tolist()
 
         def window(number: int) -> Window:

@@ -90,7 +90,7 @@ class Lookahead:
                 in_lap = 0
 
     def _sample(self) -> tuple[Iterator[Work], int] | None:
-        """Every so many of the rank's steps. None if there are no blocks, or the cache has no room for a second window."""
+        """Every so many of the rank's steps. None if there are no blocks, or no room in the cache for more."""
         grids = [grid for grid in self._grids if grid]
         if (
             not grids
@@ -145,7 +145,8 @@ class Lookahead:
                     self._told[id(fetcher)] = fetcher
                     runs.setdefault(id(fetcher), []).append(_runs(ids, _WORTH_SKIPPING / origin.layout.record_size))
         for key, found in runs.items():
-            self._told[key].fetch(*np.concatenate(found, axis=1), self._fits)
+            firsts, ends = np.concatenate(found, axis=1)
+            self._told[key].fetch(firsts, ends, self._fits)
         self._lately += math.ceil(len(starts) * grid.block * grid.layout.record_size)
         self._blocks[0].update(starts)
         if self._lately > 3 * self._window:  # A block that is needed again much later may have left the cache.

@@ -227,7 +227,7 @@ class Extents:
         extent.made += 1
         if extent.made > _MOST_TIMES or extent.stop - extent.start + TRAILER > cache.limit():
             raise RecordError(
-                f"the cache's limit of {cache.limit()} bytes is too small for the windows in use: they push each other "
-                f"out. Raise TORCHREC_IO_CACHE_LIMIT, or use window_bytes={cache.limit() // 4 // local_ranks()} or less",
+                f"the cache's limit of {cache.limit()} bytes is too small for the windows in use. "
+                f"Raise TORCHREC_IO_CACHE_LIMIT, or use window_bytes={cache.limit() // 4 // local_ranks()} or less",
                 Place(self._files[extent.file].path),
             )

@@ -136,7 +136,7 @@ class GrowingIndex:
             reading = readings.get(file)
             if self.reader.staged[file] and not (reading and reading.is_over):
                 start = int(reading.bounds[-1]) if reading and len(reading.bounds) else 0
-                # A compressed file's plain size is not known, so only its reading finds the extents past its stored one.
+                # A compressed file's plain size is not known, so only reading finds extents past its stored size.
                 ranges += [
                     self.reader.extent(file, at)
                     for at in range(start, min(stop, self.files[file].size), self.reader.grid)

@@ -233,8 +233,8 @@ class Index:
         if not self.reader.staged.any():
             return
         _, _, firsts, stops = cut(firsts, stops, self._run_firsts)
-        files, starts, sizes = (each.reshape(-1, 2, len(firsts)) for each in self.ranges(np.append(firsts, stops - 1)))
-        files, starts, stops = files[:, 0].ravel(), starts[:, 0].ravel(), (starts + sizes)[:, 1].ravel()
+        ends = [each.reshape(-1, 2, len(firsts)) for each in self.ranges(np.append(firsts, stops - 1))]
+        files, starts, stops = ends[0][:, 0].ravel(), ends[1][:, 0].ravel(), (ends[1] + ends[2])[:, 1].ravel()
         if self._stored:
             is_paged = np.array([self.page_crcs(file, 0, 0) is not None for file in files.tolist()])
             page = np.where(is_paged, CRC_PAGE, 1)

@@ -1,4 +1,4 @@
-"""Inflating a file a range at a time. Where one range ends is kept in the cache, so that any process can go on from there."""
+"""Inflating a file a range at a time. Where one ends is kept in the cache, for any process to go on from."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from isal import isal_zlib
 
-from .._support.threads import REQUESTS, in_threads
+from .._support.threads import LOOKUPS, in_threads
 from ..errors import CorruptRecordError
 from .datafile import DataFile
 
@@ -136,4 +136,4 @@ def read_ranges(ranges: Sequence[tuple[Holder, int, int]], take: Callable[[int, 
         for number in numbers:
             take(number, data[ranges[number][1] - start : ranges[number][2] - start])
 
-    in_threads(read, reads, min(sum(holder.is_far(start) for holder, start, *_ in reads), 4 * REQUESTS))
+    in_threads(read, reads, min(sum(holder.is_far(start) for holder, start, *_ in reads), LOOKUPS))

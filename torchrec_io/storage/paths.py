@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from .._support.threads import REQUESTS, in_threads
+from .._support.threads import LOOKUPS, in_threads
 from ..errors import CorruptRecordError, Place
 from .datafile import DataFile
 from .remote import RemoteFile
@@ -74,7 +74,7 @@ def find_files(
 
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
-    found = in_threads(find, spellings, REQUESTS * any(map(is_url, spellings)))
+    found = in_threads(find, spellings, LOOKUPS * any(map(is_url, spellings)))
     if whole:
         check_sets(found)
     return [file for entry in found for file in entry.files]
@@ -112,7 +112,7 @@ def _expand_url(location: Location, sides: Sides) -> Found:
 
     if names := _shards(spelled):
         places = list(map(location.moved, names))
-        infos = in_threads(look, places, REQUESTS)
+        infos = in_threads(look, places, LOOKUPS)
         refuse_missing(shown(spelled), len(names), [shown(name) for name, info in zip(names, infos) if not info])
         return Found(list(map(RemoteFile.of, places, infos)), shown(spelled))
     info = None if "*" in spelled else look(location)
@@ -180,4 +180,4 @@ def _data_among(
         raise FileNotFoundError(
             f"{spelled!r} has no data files, only folders, metadata or indexes: {list(names)[:5]}; {hint}"
         )
-    return in_threads(file_at, found, REQUESTS * is_url(spelled))
+    return in_threads(file_at, found, LOOKUPS * is_url(spelled))

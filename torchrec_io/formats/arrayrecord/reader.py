@@ -154,6 +154,10 @@ class Reader:
             self._copies.expect(owner(self._firsts, ids))
         self._read_ahead.expect(ids, self._rough_ranges)
 
+    def fetch(self, firsts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
+        """Its files are only ever read whole."""
+        self.prefetch(np.append(firsts, stops - 1))
+
     def _rough_ranges(self, ids: np.ndarray) -> Ranges:
         files = owner(self._firsts, ids)
         means = self._means[files]

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..._support.threads import REQUESTS, in_threads
+from ..._support.threads import LOOKUPS, in_threads
 from ...storage.paths import DataFile, find_files, is_url
 from ...storage.remote import RemoteFile
 from ...storage.stores import locate
@@ -54,7 +54,7 @@ def shard_files(info: DataFile, chosen: Sequence[Shard], splits: Mapping[str, Se
 
 
 def _look_for(info: DataFile, shards: Sequence[Shard]) -> list[DataFile | None]:
-    return in_threads(info.sibling_if_any, [shard.name for shard in shards], REQUESTS * info.is_remote)
+    return in_threads(info.sibling_if_any, [shard.name for shard in shards], LOOKUPS * info.is_remote)
 
 
 def _why_missing(info: DataFile, split: str, shards: Sequence[Shard]) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import CorruptRecordError, Place, RecordError
+from ...storage.compression import compression_by_magic, plain_start
 from ...storage.paths import DataFile, refuse_lfs_pointer
 
 MAX_SIZE = 64 << 20
@@ -32,6 +33,8 @@ def read_text(file: DataFile) -> str:
     with file.open(whole=True) as stream:
         content = stream.read(file.size)
     refuse_lfs_pointer(file, content)
+    if compression_by_magic(content) == "gzip":  # As a store gives an object with `Content-Encoding: gzip`.
+        content = plain_start(file, MAX_SIZE) or content
     with understanding(file):
         return content.decode("utf-8-sig")
 
