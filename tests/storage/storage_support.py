@@ -50,7 +50,7 @@ def peak_size(cache):
     peak, done = [0], threading.Event()
 
     def watch():
-        while not done.wait(0.001):
+        while not done.wait(0.01):
             with contextlib.suppress(FileNotFoundError), rio.storage.cache._ledger(cache):
                 peak[0] = max(peak[0], sum(item.stat().st_size for item in os.scandir(cache) if item.is_file()))
 

@@ -90,9 +90,14 @@ class Background:
         """Drop the jobs that have not begun, and wait so long for the others, which may look at `stopped`."""
         if not self.is_live:
             return
-        self.stopped, running, began = True, self._running.copy(), time.monotonic()
-        for _ in running:
+        self.stopped = True
+        for _ in self._running.copy():
             self._jobs.put(None)
+        self.join(seconds)
+
+    def join(self, seconds: float | None) -> None:
+        """Wait so long for the threads to end."""
+        running, began = self._running.copy(), time.monotonic()
         for thread in () if threading.current_thread() in running else running:
             if thread.is_alive():  # An interrupt may have come while it was being started.
                 thread.join(seconds and max(began + seconds - time.monotonic(), 0))

@@ -7,19 +7,15 @@ rows, transposes back and blends rows again. That is Pillow's order too, so it r
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from .._native.jit import U8, U8Out, helper, kernel
-from .._native.memory import BYTE, INT, WORD, load8, load32, pointer, primitive, store8, store32
+from .._native.memory import load8, load32, store8, store32
+from .._native.pixels import RUN, TILE, blend_byte, blend_few, blend_many, transpose_tile
 
-_SHORT = ir.IntType(16)
 _ONE, _FEW_TAPS = 0xFFFF, 16  # The sum of a result's weights, and the most of them for sums of 16 bits.
-_RUN, _TILE = 32, 16  # The bytes that are blended at once, and the side of a square that is transposed at once.
 
 
 class Span(NamedTuple):
@@ -72,70 +68,18 @@ def resample(pixels: np.ndarray, out: np.ndarray, rows: Span, columns: Span) -> 
     _resample(pixels.ravel(), out.ravel(), table, one, other, *sizes, *rows, down, *columns, across)
 
 
-def _blender(lanes: int, bits: int) -> Any:
-    """Sums have `bits` bits. 16 are quicker than 32, but then each term is cut to 1/256 of a level."""
-
-    @primitive(types.void, 8)
-    def blend(context: Any, builder: Any, *arguments: Any) -> None:
-        """blend(out, to, values, at, stride, weights, first, taps): the rounded, weighted sum of `taps` runs."""
-        out, to, values, at, stride, weights, first, taps = arguments
-        run, sums, wide = (ir.VectorType(ir.IntType(size), lanes) for size in (8, bits, 32))
-        fraction = bits // 2
-        half = 130 << (fraction - 8)  # A little more makes up for what is cut off, so that a tie rounds up.
-        total = cgutils.alloca_once_value(builder, sums([half] * lanes))
-        with cgutils.for_range(builder, taps) as loop:
-            place = builder.add(at, builder.mul(loop.index, stride))
-            row = builder.load(pointer(context, builder, values, place, WORD(lanes), run), align=1)
-            place = builder.add(first, builder.mul(loop.index, WORD(4)))
-            weight = builder.load(pointer(context, builder, weights, place, WORD(2), _SHORT), align=1)
-            weight = builder.insert_element(ir.VectorType(_SHORT, lanes)(None), weight, INT(0))
-            weight = builder.zext(builder.shuffle_vector(weight, weight, wide(None)), wide)
-            if bits == 16:  # The high half of a product is one instruction.
-                row = builder.zext(builder.shl(builder.zext(row, sums), sums([8] * lanes)), wide)
-                term = builder.trunc(builder.lshr(builder.mul(row, weight), wide([16] * lanes)), sums)
-            else:
-                term = builder.mul(builder.zext(row, wide), weight)
-            builder.store(builder.add(builder.load(total), term), total)
-        result = builder.trunc(builder.lshr(builder.load(total), sums([fraction] * lanes)), run)
-        builder.store(result, pointer(context, builder, out, to, WORD(lanes), run), 1)
-
-    return blend
-
-
-_blend_few, _blend_many, _blend_byte = _blender(_RUN, 16), _blender(_RUN, 32), _blender(1, 32)
-
-
-@primitive(types.void, 6)
-def _transpose_tile(
-    context: Any, builder: Any, out: Any, to: Any, down: Any, values: Any, at: Any, stride: Any
-) -> None:
-    """Interleaving the upper rows with the lower ones four times transposes a square of 16."""
-    half = _TILE // 2
-
-    def row(array: Any, first: Any, apart: Any, number: int) -> Any:
-        place = builder.add(first, builder.mul(apart, WORD(number)))
-        return pointer(context, builder, array, place, WORD(_TILE), ir.VectorType(BYTE, _TILE))
-
-    masks = [ir.VectorType(INT, _TILE)([start + i // 2 + i % 2 * _TILE for i in range(_TILE)]) for start in (0, half)]
-    rows = [builder.load(row(values, at, stride, number), align=1) for number in range(_TILE)]
-    for _ in range(4):
-        rows = [builder.shuffle_vector(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
-    for number, result in enumerate(rows):
-        builder.store(result, row(out, to, down, number), 1)
-
-
 @helper
 def _transpose(out: U8Out, values: U8, at: int, height: int, width: int, stride: int) -> None:
     """The last tiles overlap those before them."""
-    if min(height, width) < _TILE:
+    if min(height, width) < TILE:
         for y in range(height):
             for x in range(width):
                 store8(out, x * height + y, load8(values, at + y * stride + x))
         return
-    for top in range(0, height, _TILE):
-        for left in range(0, width, _TILE):
-            y, x = min(top, height - _TILE), min(left, width - _TILE)
-            _transpose_tile(out, x * height + y, height, values, at + y * stride + x, stride)
+    for top in range(0, height, TILE):
+        for left in range(0, width, TILE):
+            y, x = min(top, height - TILE), min(left, width - TILE)
+            transpose_tile(out, x * height + y, height, values, at + y * stride + x, stride)
 
 
 @helper
@@ -162,12 +106,12 @@ def _weigh(table: U8Out, count: int, start: float, stop: float, low: int, high: 
 def _blend_runs(
     out: U8Out, to: int, values: U8, at: int, size: int, stride: int, table: U8, entry: int, taps: int
 ) -> None:
-    for start in range(0, size, _RUN):
-        i = min(start, size - _RUN)  # The last run overlaps the one before.
+    for start in range(0, size, RUN):
+        i = min(start, size - RUN)  # The last run overlaps the one before.
         if taps <= _FEW_TAPS:
-            _blend_few(out, to + i, values, at + i, stride, table, entry, taps)
+            blend_few(out, to + i, values, at + i, stride, table, entry, taps)
         else:
-            _blend_many(out, to + i, values, at + i, stride, table, entry, taps)
+            blend_many(out, to + i, values, at + i, stride, table, entry, taps)
 
 
 @helper
@@ -175,9 +119,9 @@ def _blend(out: U8Out, row: int, values: U8, at: int, size: int, stride: int, ta
     """Make one row of `size` bytes, as an entry of the table says, from those that are `stride` apart from `at` on."""
     entry *= 4 * (1 + taps)
     at, to, entry = at + load32(table, entry) * stride, row * size, entry + 4
-    if size < _RUN:
+    if size < RUN:
         for i in range(size):
-            _blend_byte(out, to + i, values, at + i, stride, table, entry, taps)
+            blend_byte(out, to + i, values, at + i, stride, table, entry, taps)
     elif taps == 2:  # The compiler unrolls a constant count.
         _blend_runs(out, to, values, at, size, stride, table, entry, 2)
     elif taps == 3:

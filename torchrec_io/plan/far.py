@@ -20,7 +20,7 @@ from .permute import key_of, permute, permute_within
 OPEN_FILES = 32
 """The fewest files that a window draws on, where each is read from its start."""
 
-_BLOCKS, _FEWEST_BLOCKS, _BLOCKS_IN_PLACE = 256, 64, 1024  # In a window.
+_BLOCKS, _FEWEST_BLOCKS, _BLOCKS_IN_PLACE = 256, 32, 1024  # In a window.
 _GOOD_REQUEST = 1 << 20
 _STRATA = 64
 _MOST_SLICES = 4096
@@ -68,7 +68,8 @@ class Grid(NamedTuple):
 def block_bytes(access: Access, window_bytes: int) -> int:
     if access == Access.IN_PLACE:
         return window_bytes // _BLOCKS_IN_PLACE
-    return min(max(window_bytes // _BLOCKS, _GOOD_REQUEST), window_bytes // _FEWEST_BLOCKS)
+    fewest = _FEWEST_BLOCKS if access == Access.IN_RANGES else 2 * OPEN_FILES
+    return min(max(window_bytes // _BLOCKS, _GOOD_REQUEST), window_bytes // fewest)
 
 
 def power_of_two(most: float) -> int:
@@ -141,7 +142,10 @@ class FarOrder:
         if not self.members.block:
             return self._slices(lane, draw, span)[2]
         bounds = even_bounds(lane_of(span.stop - span.start, draw.lanes, lane)[1], span.window)
-        early = [size for size in (span.window // 4, span.window // 2) if self._ramps and 0 < 2 * size <= bounds[1] + 1]
+        sizes = (span.window // 4, span.window // 2) if self._ramps else ()
+        early = [
+            size for size in sizes if size >= _FEWEST_BLOCKS * span.block and 2 * size <= bounds[1] + span.window // 2
+        ]
         return np.unique(np.append(bounds, early).astype(np.int64)) if early else bounds
 
     def unmixed(self, items: np.ndarray, lane: int, draw: Draw, span: Span) -> np.ndarray:

@@ -32,6 +32,7 @@ _SORTED_AT_ONCE, _IN_A_WINDOW, _CHUNKED_AT_ONCE, _QUICK_TO_COUNT = 1 << 21, 1 <<
 _ITEMS_IN_A_WINDOW = 256  # Of a mix or a stream: enough rows or batches that few of them are part empty.
 _ENDLESS = 1 << 32
 _ROOM = 64
+_SMALL = 1 << 20  # Bytes.
 
 
 class Work(NamedTuple):
@@ -179,8 +180,11 @@ class Plan:
         kinds = sorted({layout.access.name.lower() for layout in self.layouts if layout.access and is_windowed})
         return " ".join(kinds) or None
 
-    def grids(self, at: Position) -> list[Grid | None]:
-        """For each part, the blocks in which its records are best fetched, if that is not file by file."""
+    def grids(self, at: Position, ahead: int) -> list[Grid | None]:
+        """For each part, the blocks in which its records are best fetched, if that is not file by file.
+
+        `ahead` is how many bytes are fetched before they are needed, where the order does not decide that.
+        """
         layout, draw = self.order.layout, self.settings.draw(at)
         if at.earlier or (self.settings.streams and not self.mixture):
             return [None] * len(self.layouts)
@@ -194,12 +198,11 @@ class Plan:
             or layout.access in (Access.IN_PLACE, Access.WHOLE)
         ):
             return [None]
-        if layout.access == Access.FROM_THE_START and not self.order.is_windowed:
+        if layout.size <= ahead and (layout.access == Access.FROM_THE_START or layout.size < _SMALL):
             return [None]
-        size = block_bytes(layout.access, self.settings.window_bytes or DEFAULT_WINDOW) / layout.record_size
-        is_small = layout.size < block_bytes(layout.access, DEFAULT_WINDOW) and not self.order.is_windowed
+        size = min(block_bytes(layout.access, DEFAULT_WINDOW), ahead // 8) / layout.record_size
         block = power_of_two(min(size, layout.count / at.lanes / 16))
-        return [None if is_small else Grid(layout, block, int(layout.access == Access.FROM_THE_START))]
+        return [Grid(layout, block, int(layout.access == Access.FROM_THE_START))]
 
     def is_quick_to_count(self, at: Position, share: Share) -> bool:
         """Whether `left` needs little that the first steps do not."""

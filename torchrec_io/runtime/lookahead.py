@@ -25,6 +25,7 @@ _LOCAL_BYTES = 256 << 20
 _MOST_RECORDS = 1 << 19
 _HINTS = 4  # How many hints make up the whole look ahead.
 _SAMPLES = 24  # Of each block, in the steps that the scout looks at.
+_PARTS, _LEAD = 16, 0.75  # Of a window. A longer lead would have three windows in the cache at times.
 _QUICK_WINDOW, _FEW_REQUESTS = 64 << 20, 1024
 _WORTH_SKIPPING = 256 << 10
 
@@ -37,15 +38,19 @@ class Lookahead:
     def __init__(self, source: Source, plan: Plan, start: Position, share: Share, workers: int) -> None:
         self._source, self._plan, self._order, self._workers = source, plan, plan.order, workers
         self._start, self._share = plan.rebase(start, share), share
-        self._grids = plan.grids(self._start)
+        self._window, room = plan.settings.window_bytes or DEFAULT_WINDOW, cache.limit() // local_ranks()
+        self._size = sum(layout.size for layout in plan.layouts if layout.access)
+        if not plan.settings.shuffled:
+            self._window = min(self._window, room // 4)
+        self._has_room = self._size < cache.limit() // 2 or 2.5 * self._window <= room
+        self._records = max(self._window / plan.order.layout.record_size, 1)  # Of a window.
+        self._grids = plan.grids(self._start, self._window)
         self._firsts = offsets_of([layout.count for layout in plan.layouts])
         self._told: dict[int, Fetcher] = {
             id(leaf.fetcher): leaf.fetcher for leaf in source.leaves() if leaf.is_stream and leaf.fetcher
         }
         self._blocks: list[set[int]] = [set(), set()]  # Those announced lately, and those before them.
         self._lock, self._scout = threading.Lock(), Background(1)
-        self._fits = sum(layout.size for layout in plan.layouts if layout.access) < cache.limit() // 2
-        self._window = plan.settings.window_bytes or DEFAULT_WINDOW
         self._lately = self._scouted = 0
 
     def announced(self, works: Iterator[Work], first: float) -> Iterator[Work]:
@@ -69,6 +74,7 @@ class Lookahead:
             if stop < len(work.steps):
                 works = itertools.chain([work.part(stop, len(work.steps))], works)
         most = min(reach / _HINTS, layout.count / readers) if layout.access else reach / _HINTS
+        most = min(most, self._records / _PARTS / self._workers) if any(self._grids) else most
         reach *= not (all(self._grids) or self._plan.settings.streams)
         parts = (part for work in works for part in work.cut(lambda per_step: int(most / per_step)))
         waiting, ahead, in_lap, done, sample = collections.deque[Work](), 0, 0, 0, self._sample()
@@ -81,8 +87,8 @@ class Lookahead:
                 return
             self._announce_blocks((part := waiting.popleft()).ids)
             done += len(part.ids) * self._workers
-            if sample and self._scouted < done + self._order.window:
-                self._scout.submit(self._explore, *sample, done + self._order.window)
+            if sample and self._scouted < (stop := done + int(_LEAD * self._records)):
+                self._scout.submit(self._explore, *sample, stop)
             yield part
             ahead, in_lap = ahead - len(part.ids), in_lap + len(part.ids)
             if in_lap * readers >= layout.count:
@@ -92,17 +98,13 @@ class Lookahead:
     def _sample(self) -> tuple[Iterator[Work], int] | None:
         """Every so many of the rank's steps. None if there are no blocks, or no room in the cache for more."""
         grids = [grid for grid in self._grids if grid]
-        if (
-            not grids
-            or self._plan.settings.streams
-            or (not self._fits and 2.5 * self._window * local_ranks() > cache.limit())
-        ):
+        if not grids or self._plan.settings.streams or not self._has_room:
             return None
         settings = self._plan.settings
         every = 1 if not settings.shuffled else max(min(grid.block for grid in grids) // _SAMPLES, 1)
-        every = min(every, max(self._order.window // 64 // (settings.batch_size or 64), 1))
+        every = min(every, max(int(self._records) // 64 // (settings.batch_size or 64), 1))
         works = self._plan.walk(self._start, self._share, Turns(0, every))
-        size = self._order.window / 8 / every
+        size = self._records / _PARTS / every
         return (part for work in works for part in work.cut(lambda per_step: int(size / per_step))), every
 
     def _explore(self, works: Iterator[Work], every: int, stop: int) -> None:
@@ -146,7 +148,7 @@ class Lookahead:
                     runs.setdefault(id(fetcher), []).append(_runs(ids, _WORTH_SKIPPING / origin.layout.record_size))
         for key, found in runs.items():
             firsts, ends = np.concatenate(found, axis=1)
-            self._told[key].fetch(firsts, ends, self._fits)
+            self._told[key].fetch(firsts, ends, self._size)
         self._lately += math.ceil(len(starts) * grid.block * grid.layout.record_size)
         self._blocks[0].update(starts)
         if self._lately > 3 * self._window:  # A block that is needed again much later may have left the cache.

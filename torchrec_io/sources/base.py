@@ -306,10 +306,10 @@ class Fetcher(Protocol):
     def prefetch(self, ids: np.ndarray) -> None:
         """A hint that records near these will be read soon. It must not wait."""
 
-    def fetch(self, firsts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
+    def fetch(self, firsts: np.ndarray, stops: np.ndarray, total: int) -> None:
         """These runs of records will be read soon, and are to be fetched without the rest of their files.
 
-        With `fits`, the cache has room for all the data of the pass.
+        `total` is the bytes of all that the pass fetches or inflates.
         """
 
     def end_lap(self, last: bool) -> None:

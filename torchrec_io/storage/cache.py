@@ -68,12 +68,19 @@ def entry(kind: str, *key: Any) -> Path:
 
 def entries() -> list[tuple[Path, os.stat_result]]:
     """Every entry, least recently used first. Other files in the directory are not ours."""
+    root = directory()
+    return [(root / name, status) for name, status in _listing(root)]
+
+
+def _listing(root: Path) -> list[tuple[str, os.stat_result]]:
     found = []
-    with os.scandir(directory()) as listing:
+    with os.scandir(root) as listing:
         for item in listing:
             if _ENTRY.fullmatch(item.name):
-                with contextlib.suppress(FileNotFoundError):
-                    found.append((Path(item.path), item.stat()))
+                try:
+                    found.append((item.name, item.stat()))
+                except FileNotFoundError:
+                    continue
     return sorted(found, key=lambda pair: max(pair[1].st_atime_ns, pair[1].st_mtime_ns))
 
 
@@ -207,20 +214,21 @@ def _sweep(allowed: int, own: Path) -> tuple[int, bool]:
 
     An index costs a pass over all its files, so the recent ones go last. Listing is slow, so a little extra is freed.
     """
-    found, spared, busy = entries(), {}, False
+    found, spared, busy = _listing(own.parent), set(), False
     used, room = sum(status.st_size for _, status in found), limit() // 4
-    target = allowed - limit() // 64 if used > allowed else allowed
-    for path, status in reversed(found):
-        if room > 0 and not path.name.startswith(COPY):
-            spared[path], room = True, room - status.st_size
-    for path, status in sorted(found, key=lambda pair: (pair[0].suffix != ".part", pair[0] in spared)):
-        if path.suffix == ".part":
-            wanted = path != own
+    target = allowed - limit() // 32 if used > allowed else allowed
+    for name, status in reversed(found):
+        if room > 0 and not name.startswith(COPY):
+            spared.add(name)
+            room -= status.st_size
+    for name, status in sorted(found, key=lambda pair: (not pair[0].endswith(".part"), pair[0] in spared)):
+        if name.endswith(".part"):
+            wanted = name != own.name
         else:
-            wanted = used > (allowed if path in spared else target) and not (path in spared and busy)
-        if wanted and (removed := _remove(path)):
+            wanted = used > (allowed if name in spared else target) and not (name in spared and busy)
+        if wanted and (removed := _remove(own.parent / name)):
             used -= status.st_size
-        elif wanted and removed is not None and path.name.startswith(COPY):
+        elif wanted and removed is not None and name.startswith(COPY):
             busy = True
     return used, busy
 

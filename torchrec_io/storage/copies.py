@@ -64,10 +64,11 @@ class Copies:
         """The bytes of the copies that these files still need."""
         return sum(int(self._sizes[f]) for f in files.tolist() if self.staged[f] and not self._path(f).exists())
 
-    def is_best_whole(self, file: int, fits: bool) -> bool:
-        """Rather than in extents. With `fits`, the cache has room for all the data."""
-        described = self._files[file]
-        return not described.has_ranges or (fits and not described.is_remote) or self._path(file).exists()
+    def is_best_whole(self, file: int, total: int) -> bool:
+        """Rather than in extents, where a pass fetches or inflates `total` bytes."""
+        described, share = self._files[file], total / cache.limit()
+        is_kept = share < 0.9 and self._path(file).exists()
+        return not described.has_ranges or is_kept or (share < 0.5 and not described.is_remote)
 
     def _path(self, file: int) -> Path:
         return staged_path(self._files[file])

@@ -99,6 +99,7 @@ class Extents:
             self._lock, self._stops = threading.Lock(), 0
             self._live: collections.OrderedDict[tuple[int, int, int], Extent] = collections.OrderedDict()
             self._inflaters: collections.OrderedDict[int, Inflater] = collections.OrderedDict()
+            self._running: dict[int, int] = {}  # For each thread of the background, the stops before its job.
             self._turns: dict[int, threading.Lock] = {}
             self._size, self.known, self._pid = 0, None, os.getpid()
 
@@ -140,12 +141,28 @@ class Extents:
         """Call in the background. Reading will meet any fault again, and raise it in its place."""
         self._own()
         stops = self._stops
-        _background(os.getpid(), self.threads).submit(lambda: stops == self._stops and fn(*arguments))
+
+        def run() -> None:
+            self._running[threading.get_ident()] = stops
+            try:
+                self._check_wanted()
+                fn(*arguments)
+            finally:
+                del self._running[threading.get_ident()]
+
+        _background(os.getpid(), self.threads).submit(run)
+
+    def _check_wanted(self) -> None:
+        if self._running.get(threading.get_ident(), self._stops) != self._stops:
+            raise InterruptedError
 
     def stop(self) -> None:
-        """Drop what has not begun in the background."""
-        self._own()
-        self._stops += 1
+        """End what runs in the background, and wait a little for that."""
+        if self._pid == os.getpid():
+            self._stops, deadline = self._stops + 1, time.monotonic() + 2
+            while self._running and threading.get_ident() not in self._running and time.monotonic() < deadline:
+                time.sleep(0.001)
+            _background(os.getpid(), self.threads).join(0.02)
 
     def make_all(self, extents: Sequence[Extent]) -> None:
         in_threads(self.make, extents, self.threads)
@@ -196,10 +213,13 @@ class Extents:
                 if self._is_there(extent, self._verify):
                     return
                 self._refuse_thrashing(extent)
+
+                def keep(data: Any) -> None:
+                    self._check_wanted()
+                    pieces.append(data if type(data) is bytes else bytes(data))
+
                 file, crc, pieces = self._files[extent.file], 0, list[bytes]()
-                read(
-                    extent.start, extent.stop, lambda data: pieces.append(data if type(data) is bytes else bytes(data))
-                )
+                read(extent.start, extent.stop, keep)
                 file.check_unchanged()
                 with cache.writing(extent.path) as out:
                     while not out.reserve(sum(map(len, pieces)) + TRAILER):

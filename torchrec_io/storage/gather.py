@@ -174,7 +174,9 @@ class Reader:
         self._requested += (
             int(sizes.sum()) + _REQUEST_COST * min(len(files), 1 + int((np.diff(files) != 0).sum())) if absent else 0
         )
-        return absent > 8 * self._requested or (absent > 0 and self._copies.size > cache.limit())
+        return absent > 8 * self._requested or (
+            absent > 0 and max(self._sizes[file] for file in distinct) + TRAILER > cache.limit()
+        )
 
     def _from_extents(
         self, known: Known, found: np.ndarray, starts: np.ndarray, sizes: np.ndarray, checksums: Checksums
@@ -260,14 +262,14 @@ class Reader:
         places = (keys + (edges[:-1] - keys[heads]).repeat(counts))[order.argsort()]
         return _merged([Blobs(buffer, places, places + sizes)], slice(None))
 
-    def fetch(self, files: np.ndarray, starts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
-        """Start to bring in these ranges. With `fits`, the cache has room for all the data of the pass."""
+    def fetch(self, files: np.ndarray, starts: np.ndarray, stops: np.ndarray, total: int) -> None:
+        """Start to bring in these ranges. `total` is the bytes of all that the pass fetches or inflates."""
         wanted = self.staged[files]
         files, starts, stops = files[wanted], starts[wanted], stops[wanted]
-        whole = [file for file in np.unique(files).tolist() if self._copies.is_best_whole(file, fits)]
+        whole = [file for file in np.unique(files).tolist() if self._copies.is_best_whole(file, total)]
         if (is_whole := np.isin(files, whole)).any():
             self._copies.expect(files[is_whole])
-        self._maps_extents = bool(fits and guard.AVAILABLE)
+        self._maps_extents = total < cache.limit() // 2 and guard.AVAILABLE
         if not is_whole.all():
             self.extents.expect(list(zip(*(each[~is_whole].tolist() for each in (files, starts, stops)))))
 

@@ -164,7 +164,7 @@ class GrowingIndex:
     def prefetch(self, ids: np.ndarray) -> None:
         """Nothing to do: finding the records has fetched them."""
 
-    def fetch(self, firsts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
+    def fetch(self, firsts: np.ndarray, stops: np.ndarray, total: int) -> None:
         """Nor here."""
 
     def end_lap(self, last: bool) -> None:

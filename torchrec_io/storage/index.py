@@ -229,7 +229,7 @@ class Index:
     def prefetch(self, ids: np.ndarray) -> None:
         self.reader.prefetch(ids, self._rough_ranges if callable(self._offsets) else self.ranges)
 
-    def fetch(self, firsts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
+    def fetch(self, firsts: np.ndarray, stops: np.ndarray, total: int) -> None:
         if not self.reader.staged.any():
             return
         _, _, firsts, stops = cut(firsts, stops, self._run_firsts)
@@ -239,7 +239,7 @@ class Index:
             is_paged = np.array([self.page_crcs(file, 0, 0) is not None for file in files.tolist()])
             page = np.where(is_paged, CRC_PAGE, 1)
             starts, stops = starts - starts % page, np.minimum(stops + -stops % page, self.sizes[files])
-        self.reader.fetch(files, starts, stops, fits)
+        self.reader.fetch(files, starts, stops, total)
 
     def _rough_ranges(self, ids: np.ndarray) -> Ranges:
         """As if each file's records were equally long, which needs no offsets."""

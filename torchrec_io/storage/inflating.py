@@ -46,7 +46,7 @@ class Inflater:
 
     def __init__(self, file: DataFile, compression: str, crc: int | None) -> None:
         self._file, self._compression, self._expected = file, compression, crc
-        self._path = cache.entry("points", file)
+        self._path = cache.entry(f"{cache.COPY}points", file)
         self._start_from(_Point())
 
     def _start_from(self, point: _Point) -> None:
@@ -141,7 +141,9 @@ class Inflater:
         note = [[*point[:-2], len(point.window), len(point.held)] for point in points if point.stored]
         data = [point.window + point.held for point in points if point.stored]
         arrays = {str(n): np.frombuffer(each + bytes(-len(each) % 8), np.int64) for n, each in enumerate(data)}
-        if note and self._stream:
+        # In a tiny cache, the points of many small files would push out their data.
+        is_worth_it = 256 * len(self._point.window) <= cache.limit() or 16 * self._plain > cache.limit()
+        if note and self._stream and is_worth_it:
             with contextlib.suppress(BlockingIOError), cache.lock(self._path), cache.writing(self._path) as out:
                 write_arrays(out, note, arrays)
                 out.publish()

@@ -82,10 +82,10 @@ def test_a_shard_that_disagrees_raises_when_it_is_reached(tmp_path, count):
 def test_the_fingerprint_and_layout_that_stored_states_hold(tmp_path, skip_damaged):
     source = rio.TFDSDataset(write_counted(tmp_path, 3, 10), "train[5:25]", skip_damaged=skip_damaged).source
     assert source.fingerprint == "00a5a63ac19f6185"
-    assert (source.layout.counts.tolist(), source.layout.sizes.tolist(), source.layout.whole) == (
+    assert (source.layout.counts.tolist(), source.layout.sizes.tolist(), source.layout.access.name) == (
         [5, 10, 5],
         [310] * 3,
-        True,
+        "WHOLE",
     )
 
 

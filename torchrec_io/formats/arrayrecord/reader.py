@@ -154,7 +154,7 @@ class Reader:
             self._copies.expect(owner(self._firsts, ids))
         self._read_ahead.expect(ids, self._rough_ranges)
 
-    def fetch(self, firsts: np.ndarray, stops: np.ndarray, fits: bool) -> None:
+    def fetch(self, firsts: np.ndarray, stops: np.ndarray, total: int) -> None:
         """Its files are only ever read whole."""
         self.prefetch(np.append(firsts, stops - 1))
 
