@@ -20,6 +20,7 @@ _OUT = 1 << 18
 _LEAST_REQUEST, _MOST_REQUEST = 1 << 10, 16 << 20
 _MOST_HELD = 1 << 20
 _POINTS = 8  # As many as there may be ranks of a machine in one file.
+_ROOMY = 8 << 20
 _TRAILERS = {"gzip": 8, "zlib": 4}
 
 
@@ -142,7 +143,7 @@ class Inflater:
         data = [point.window + point.held for point in points if point.stored]
         arrays = {str(n): np.frombuffer(each + bytes(-len(each) % 8), np.int64) for n, each in enumerate(data)}
         # In a tiny cache, the points of many small files would push out their data.
-        is_worth_it = 256 * len(self._point.window) <= cache.limit() or 16 * self._plain > cache.limit()
+        is_worth_it = cache.limit() >= _ROOMY or 16 * self._plain > cache.limit()
         if note and self._stream and is_worth_it:
             with contextlib.suppress(BlockingIOError), cache.lock(self._path), cache.writing(self._path) as out:
                 write_arrays(out, note, arrays)
