@@ -9,7 +9,7 @@ CORE := tests/columns tests/native/test_crc.py tests/formats/tfrecord/test_files
 	tests/formats/tfrecord/test_values.py tests/formats/mindrecord/test_mindrecord_reading.py \
 	tests/formats/text/test_lines.py tests/storage/test_indexes.py tests/dataset/test_workers.py
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 $(VENV)/base: pyproject.toml
 	@echo 'Installing torch and torchrec_io into $(VENV). This happens once, and can take some minutes.'
@@ -38,3 +38,8 @@ lint: $(VENV)/dev
 
 bench: $(VENV)/dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# All that needs a GPU or many cores. The tables are printed even if a test fails.
+gpu: $(VENV)/dev
+	$(BIN)/pytest -q -rs tests/runtime/test_device.py; tests=$$?; \
+	$(BIN)/python -m benchmarks training:gpu,threads && exit $$tests

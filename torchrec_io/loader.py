@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
@@ -32,7 +31,7 @@ class Loader:
     `next(iter(loader))`, changes nothing. This is no DataLoader, so Accelerate and Lightning do not shard it again.
 
     Args:
-        device: batches are copied there through pinned memory while earlier steps run.
+        device: batches are copied there through pinned memory, without waiting for the copy.
         num_workers: worker processes, for maps that hold the GIL. They stay from one epoch to the next.
         keep_on_cpu: keys that are not moved, such as the lengths that `pack_padded_sequence` takes.
         multiprocessing_context: how workers start, as for DataLoader.
@@ -86,7 +85,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         transfer = None if self.device is None else Transfer(self.device, self._keep_on_cpu)
         start = Start(self.dataset._pipeline, self._passes, is_loader=True)
-        return items_of(self._blocks(start, transfer), start.progress, transfer.complete if transfer else None)
+        return items_of(self._blocks(start), start.progress, transfer)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. A position loaded for that epoch is kept."""
@@ -115,20 +114,20 @@ class Loader:
             self._own_passes.choose(choice, self.dataset._pipeline.settings.first_run)
         return self._own_passes
 
-    def _blocks(self, start: Start, transfer: Transfer | None) -> Blocks:
+    def _blocks(self, start: Start) -> Blocks:
         _ = self._passes
-        yield from start.blocks(functools.partial(self._read, transfer))
+        yield from start.blocks(self._read)
 
-    def _read(self, transfer: Transfer | None, start: Position, share: Share, turns: Turns) -> Blocks:
+    def _read(self, start: Position, share: Share, turns: Turns) -> Blocks:
         pipeline = self.dataset._pipeline
         self.dataset._passes.is_lent = self.dataset._passes.is_lent or not is_peek()
         if not self.num_workers:
-            yield from read_blocks(pipeline, start, share, turns, finish=transfer.begin if transfer else None)
+            yield from read_blocks(pipeline, start, share, turns)
             return
         self._idle = [pool for pool in self._idle if pool.pid == os.getpid() and pool.pipeline is pipeline]
         pool = self._idle.pop() if self._idle else Pool(pipeline, self.num_workers, self._context)
         try:
-            yield from pool.blocks(start, share, transfer.begin if transfer else None)
+            yield from pool.blocks(start, share)
         finally:
             if pool.is_usable:
                 self._idle = [pool]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import inspect
 import itertools
@@ -15,6 +16,7 @@ from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from .stack import asks_for_workers, is_in_a_yielding_loop, is_worker_loop, module_of, stack, takes_parts
@@ -30,6 +32,19 @@ def _frames(*modules: str) -> Iterator[FrameType]:
     return (frame for frame in stack() if module_of(frame) in modules)
 
 
+class _EmptyOnCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **({"device": "cpu"} if func is torch.empty else {}) | (kwargs or {}))
+
+
+def seed_on_cpu() -> contextlib.AbstractContextManager[object]:
+    """For starting a DataLoader whose generator is on the CPU. It draws its seed into a tensor on the default device.
+
+    Older versions of torch cannot nest `torch.device("cpu")` in `set_default_device`.
+    """
+    return contextlib.nullcontext() if torch.empty(0).is_cpu else _EmptyOnCpu()
+
+
 class _Probe(IterableDataset[int]):
     def __iter__(self) -> Iterator[int]:
         yield loader_batch_size()
@@ -38,7 +53,8 @@ class _Probe(IterableDataset[int]):
 @functools.cache
 def shows_batch_size() -> bool:
     """Whether `loader_batch_size` works on this torch."""
-    return list(DataLoader(_Probe(), 3, collate_fn=list, generator=torch.Generator())) == [[3]]
+    with seed_on_cpu():
+        return list(DataLoader(_Probe(), 3, collate_fn=list, generator=torch.Generator())) == [[3]]
 
 
 def has_stock_collation() -> bool:

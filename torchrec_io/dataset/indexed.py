@@ -48,6 +48,7 @@ class IndexedDataset(Dataset[Any]):
             return []
         if ids.min() < -count or ids.max() >= count:
             raise IndexError(f"record {ids[(ids < -count) | (ids >= count)][0]} is outside the {count} records")
-        seeds = torch.randint(1 << 62, ids.shape).numpy() if self.source.has_maps or self.source.randomness else ids
+        is_random = self.source.has_maps or self.source.randomness
+        seeds = torch.randint(1 << 62, ids.shape, device="cpu").numpy() if is_random else ids
         columns = self.source.answer(Ask(ids % count, seeds))
         return direct.rows(columns, len(ids)) if direct and direct.takes_rows else to_records(columns)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import json
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import astuple
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from .._compat.dataloader import end_workers, end_workers_with
+from .._compat.dataloader import end_workers, end_workers_with, seed_on_cpu
 from .._support.generators import seed_generators
-from .._support.threads import map_ahead
 from ..plan.permute import key_of
 from ..plan.plan import Turns
 from ..plan.position import Position
@@ -37,10 +36,10 @@ class Pool:
         self._loader = DataLoader(self._feed, None, num_workers=workers, collate_fn=tuple, **options)
         self._is_started = False
 
-    def blocks(self, start: Position, share: Share, finish: Callable[[list[Any]], list[Any]] | None) -> Blocks:
+    def blocks(self, start: Position, share: Share) -> Blocks:
         def received(parcel: tuple[Any, Any]) -> Block:
-            position, items = Position(*parcel[1]), [parcel[0]]
-            return Block(finish(items) if finish else items, lambda _: position)
+            position = Position(*parcel[1])
+            return Block([parcel[0]], lambda _: position)
 
         # As under a DataLoader, unless every map has random numbers of its own.
         drawn = int(torch.randint(1 << 62, (), device="cpu")) if self.pipeline.has_plain_maps else torch.initial_seed()
@@ -48,11 +47,12 @@ class Pool:
         self._feed.tell([astuple(start), share, seed])
         self.is_usable, parcels = False, None
         try:
-            parcels = iter(self._loader)
+            with seed_on_cpu():
+                parcels = iter(self._loader)
             if not self._is_started:
                 self._is_started = True
                 end_workers_with(self, parcels)
-            yield from map_ahead(received, parcels, lambda: (1 if finish else 0, 2, False))
+            yield from map(received, parcels)
             self.is_usable = True
         except GeneratorExit:
             self.is_usable = True
