@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any, Literal
@@ -14,6 +15,7 @@ import torch
 
 from .columns.column import WHOLE, Column, Columns, objects, offsets_of, side_name, with_presence
 from .columns.padding import Padded, Padding, pad, pad_arrays, pad_each
+from .columns.placed import Placed
 from .errors import RowError, SchemaError, nearest
 from .features import Feature
 
@@ -98,16 +100,29 @@ class PadCollate:
         self._check_names(columns)
         batches: list[dict[str, Any]] = [{} for _ in spans]
 
+        def add(key: str, values: Iterable[Any]) -> None:
+            for batch, value in zip(batches, values):
+                batch[key] = value
+
         def add_slices(key: str, values: np.ndarray) -> None:
-            for batch, (first, stop) in zip(batches, spans):
-                batch[key] = torch.from_numpy(values[first:stop])
+            add(key, [torch.from_numpy(values[first:stop]) for first, stop in spans])
 
         for name, column in columns.items():
             feature, padded = None if column.loose else features[name], []
             if not feature:
                 padded = _each(column.rows(), spans, functools.partial(self._values, name=name, feature=None))
             elif feature.is_fixed and not feature.is_text and feature.dtype != "bfloat16":
-                add_slices(name, column.values)
+                if isinstance(column, Placed) and (arrays := column.arrays_for(edges, name, self.padding)):
+                    add(name, map(torch.from_numpy, arrays))
+                else:
+                    add_slices(name, column.values)
+            elif column.offsets and spans:  # Each batch has the same keys then.
+                alike = self._column(column, edges, name, feature)
+                for suffix, first in alike[0].items():
+                    values = map(operator.itemgetter(suffix), alike)
+                    is_numbers = type(first) is np.ndarray and first.dtype.kind in "biufc"
+                    key = side_name(name, suffix, columns) if suffix else name
+                    add(key, map(torch.from_numpy if is_numbers else _tensor, values))
             else:
                 padded = self._column(column, edges, name, feature)
             for batch, own in zip(batches, padded):
@@ -219,11 +234,10 @@ class PadCollate:
             batches = _each(column.rows(), spans, lambda rows: pad_arrays(rows, axis, name, self.padding))
         else:
             batches = [{"": column.values[first:stop]} for first, stop in spans]
-        for padded in batches:
-            if feature and feature.length and not self.padding.truncate:
-                padded.pop("length", None)
-            if feature and feature.dtype == "bfloat16":
-                padded[""] = _tensor(padded[""]).bfloat16()
+        for padded in batches if feature and feature.length and not self.padding.truncate else ():
+            padded.pop("length", None)
+        for padded in batches if feature and feature.dtype == "bfloat16" else ():
+            padded[""] = _tensor(padded[""]).bfloat16()
         return batches
 
 

@@ -60,7 +60,8 @@ elif cpu_has("crc"):
 else:
     _byte, _word = _byte_by_table, _word_by_table
 
-_LONG = 256 if _word is _word_by_table else 32 << 10  # From this size on, the library is the faster.
+HAS_INSTRUCTION = _word is not _word_by_table
+_LONG = 32 << 10 if HAS_INSTRUCTION else 256  # From this size on, the library is the faster.
 _WORTH_THE_GIL = 1 << 20  # Winning it back after each shorter value would cost more than holding it.
 
 

@@ -22,6 +22,7 @@ SLACK = 80
 """Spare bytes that end every buffer given to a parser, so that a wide load at the last byte stays inside it."""
 
 BYTE, INT, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_DATA = object.__basicsize__  # A NumPy array's first field, fixed by its ABI, is the address of its data.
 _BYTES = types.Array(types.uint8, 1, "C")
 
 
@@ -163,6 +164,13 @@ def prefetch(context: Any, builder: Any, start: Any) -> None:
     call_llvm(builder, "prefetch.p0", ir.VoidType(), builder.inttoptr(start, BYTE.as_pointer()), INT(0), INT(2), INT(1))
 
 
+@helper
+def prefetch_range(start: int, stop: int) -> None:
+    """Ask for the first KiB of a range of addresses. The processor follows on from there by itself."""
+    for line in range(start & -64, min(stop, start + 1024), 64):
+        prefetch(line)
+
+
 @primitive(types.int64, 2)
 def shift_right(context: Any, builder: Any, word: Any, bits: Any) -> Any:
     """A shift that brings in zeros."""
@@ -212,6 +220,12 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 def address_of(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
+
+
+@helper
+def data_of(array_id: int) -> int:
+    """`address_of` in a kernel, given the `id` of an array that the caller keeps alive. That costs Python far less."""
+    return load64(bytes_at(array_id, _DATA + 8), _DATA)
 
 
 def with_slack(*parts: Any) -> np.ndarray:

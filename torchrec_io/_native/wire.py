@@ -91,7 +91,7 @@ def count_varints(buffer: U8, at: int, end: int) -> int:
 
 @helper
 def read_varints(buffer: U8, at: int, end: int, out: U8Out, to: int) -> bool:
-    """Store packed varints as int64, and say whether all were legal.
+    """Store packed varints as int64, and say whether all were legal and had room.
 
     Their ends come from a bit mask, so no value waits for the one before it.
     """
@@ -103,11 +103,15 @@ def read_varints(buffer: U8, at: int, end: int, out: U8Out, to: int) -> bool:
         inner &= inner >> 2
         if not ends or inner & inner >> 4:  # A varint has more than eight bytes.
             break
+        if to + 8 * count_ones(ends) > len(out):
+            return False
         wide.store_varints(buffer, at, ends, out, to)
         at, to = at + size, to + 8 * count_ones(ends)
     block = at
     while block < end:
         ends = _last_bytes(buffer, block, end)
+        if to + 8 * count_ones(ends) > len(out):
+            return False
         while ends:
             size = block + trailing_zeros(ends) + 1 - at
             if size <= 8:

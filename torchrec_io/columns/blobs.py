@@ -22,7 +22,7 @@ _madvise = c_function("madvise", 3, types.int32)
 
 _LARGE = 4096  # Values of this mean size are copied with the GIL released.
 _HUGE, _HUGE_PAGES = (32 << 20 if sys.platform == "linux" else 1 << 62), 14
-_NONE = np.empty(0, np.int64)
+_NONE, _NO_BYTES = np.empty(0, np.int64), np.empty(0, np.uint8)
 
 
 @dataclass(slots=True)
@@ -70,6 +70,14 @@ class Blobs:
         if deferred:
             _fill(self.buffer, self.starts, self.stops, contents)
         return out
+
+
+def blank_bytes(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An object array of `bytes` of these sizes, and the address of each one's content, which the caller must fill."""
+    out, contents = np.empty(len(sizes), object), np.empty(len(sizes), np.int64)
+    if _create(_NO_BYTES, np.zeros(len(sizes), np.int64), sizes, False, address_of(out), contents) >= 0:
+        raise MemoryError
+    return out, contents
 
 
 class UndecodableError(ValueError):

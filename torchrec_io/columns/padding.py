@@ -16,6 +16,7 @@ from ..errors import RowError
 from ..features import cast
 from .column import Column, offsets_of, ranges
 from .memory import empty
+from .placed import Placed
 
 Padded: TypeAlias = dict[str, Any]
 """The array under "", and what goes beside it under its suffix."""
@@ -67,6 +68,10 @@ class Padding:
         limit = self.limit_for(name)
         return -(-(longest if limit is None else longest * 0 + limit) // self.multiple_of) * self.multiple_of
 
+    def mask(self, lengths: np.ndarray, width: int) -> np.ndarray:
+        """True where rows of these lengths are not padding."""
+        return (np.arange(width)[::-1] if self.side == "left" else np.arange(width)) < lengths[:, None]
+
 
 def pad(column: Column, name: str, options: Padding) -> Padded:
     """Pad a column that has offsets. Raises `RowError` for a row over `pad_to`."""
@@ -75,6 +80,10 @@ def pad(column: Column, name: str, options: Padding) -> Padded:
 
 def pad_each(column: Column, edges: np.ndarray, name: str, options: Padding) -> list[Padded]:
     """`pad` for each batch that `edges` cut the column into. One call copies them all, to spare the GIL."""
+    spans = list(itertools.pairwise(edges.tolist()))
+    if isinstance(column, Placed) and (arrays := column.arrays_for(edges, name, options)):
+        lengths = column.lengths_of_rows
+        return _masked([{"": array, "length": lengths[a:b]} for array, (a, b) in zip(arrays, spans)], options)
     lengths, longest = np.empty(len(column), np.int64), np.empty(len(edges) - 1, np.int64)
     most, limit = _lengths(column.offsets[0], edges, lengths, longest), options.limit_for(name)
     if limit is not None and most > limit:
@@ -85,7 +94,6 @@ def pad_each(column: Column, edges: np.ndarray, name: str, options: Padding) -> 
         kept, offsets = ranges(column.offsets[0][:-1], lengths)
         inner = Column(column.values, column.offsets[1:]).take(kept)
         column = Column(inner.values, (offsets, *inner.offsets))
-    spans = list(itertools.pairwise(edges.tolist()))
     if column.values.dtype == object:
         rows = column.rows()
         return [{"": rows[a:b], "length": lengths[a:b]} for a, b in spans]
@@ -97,11 +105,15 @@ def pad_each(column: Column, edges: np.ndarray, name: str, options: Padding) -> 
         padded = [_steps(column.slice(a, b), lengths[a:b], n, name, options) for (a, b), n in zip(spans, widths)]
     else:
         arrays = _place(
-            column.values, column.offsets[0], spans, widths, left, _fill(options, name, column.values.dtype)
+            column.values, column.offsets[0], spans, widths, left, fill_of(options, name, column.values.dtype)
         )
         padded = [{"": array, "length": lengths[a:b]} for array, (a, b) in zip(arrays, spans)]
-    for batch, width in zip(padded, widths if options.masks else ()):
-        batch["mask"] = (np.arange(width)[::-1] if left else np.arange(width)) < batch["length"][:, None]
+    return _masked(padded, options)
+
+
+def _masked(padded: list[Padded], options: Padding) -> list[Padded]:
+    for batch in padded if options.masks else ():
+        batch["mask"] = options.mask(batch["length"], batch[""].shape[1])
     return padded
 
 
@@ -120,7 +132,7 @@ def _steps(column: Column, lengths: np.ndarray, width: int, name: str, options: 
     steps = step[""]
     shapes = step.get("shape", np.column_stack([step["length"], np.tile(steps.shape[2:], (len(steps), 1))]))
     shape = np.column_stack([lengths, place(shapes.astype(np.int64)).max(axis=1, initial=0)])
-    padded = place(steps, _fill(options, name, steps.dtype))
+    padded = place(steps, fill_of(options, name, steps.dtype))
     return {"": padded, "length": lengths, "step_length": place(step["length"]), "shape": shape}
 
 
@@ -138,7 +150,7 @@ def pad_arrays(arrays: list[np.ndarray], axis: int, name: str, options: Padding)
         values = np.concatenate(arrays)
     else:
         dtype = np.result_type(*{array.dtype for array in arrays})
-        values = _filled((int(offsets[-1]), *others.max(axis=0).tolist()), dtype, _fill(options, name, dtype))
+        values = _filled((int(offsets[-1]), *others.max(axis=0).tolist()), dtype, fill_of(options, name, dtype))
         for array, start in zip(arrays, offsets.tolist()):
             values[(slice(start, start + len(array)), *map(slice, array.shape[1:]))] = array
     padded = pad(Column(values, (offsets,)), name, options)
@@ -148,7 +160,7 @@ def pad_arrays(arrays: list[np.ndarray], axis: int, name: str, options: Padding)
     return {**padded, "shape": shapes}
 
 
-def _fill(options: Padding, name: str, dtype: np.dtype) -> np.ndarray | None:
+def fill_of(options: Padding, name: str, dtype: np.dtype) -> np.ndarray | None:
     """The pad value in this dtype, or None if it is all zero bytes."""
     value = options.value_for(name)
     if value == 0:

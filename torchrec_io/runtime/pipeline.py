@@ -17,6 +17,7 @@ from .._support.lazy import lazy, without_lazy
 from ..collate import PLAIN, PadCollate
 from ..columns.column import Column, Columns, side_name, to_records
 from ..columns.packing import cumulative_lengths, pack_rows
+from ..columns.placed import Batching, hinting
 from ..errors import RowError, SchemaError, printable
 from ..features import Feature
 from ..plan.order import Layout
@@ -164,7 +165,9 @@ class Pipeline:
 
     def stage(self, work: Work, kept: Kept, rows: FromColumns | None = None) -> Make:
         """Do all for these steps that needs no code of users'. `rows` makes the items from columns, if it is given."""
-        staged = self.source.stage(Ask(work.ids, work.seeds, kept=kept))
+        is_padded = self.collate and not (self.listed or self.source.has_maps or work.pieces or rows)
+        with hinting(Batching(work.bounds, self.collate.padding) if self.collate and is_padded else None):
+            staged = self.source.stage(Ask(work.ids, work.seeds, kept=kept))
         if not self.source.has_maps:
             columns = staged.columns(0, len(work.ids))
             items = rows(self._marked(columns, work), len(work.ids)) if rows else self._items(columns, work)

@@ -10,6 +10,7 @@ import contextlib
 import io
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -30,9 +31,11 @@ from .._native.memory import (
     c_function,
     clear,
     copy,
+    item,
     load32,
     load64,
     prefetch,
+    set_item,
 )
 from .._support.machine import usable_memory
 from .._support.threads import in_threads
@@ -51,6 +54,7 @@ _MAX_MAPPED_FILES = 16384
 # Data stays mapped if it takes at most this share of memory. If not, its pages are dropped each time so much is read.
 _KEPT_SHARE, _MAX_RESIDENT = 0.25, 2 << 30
 _PREFETCHED = 8
+_SECOND, _SPARE_LOOKS = 10**9, 128
 _WORTH_OVERLAPPING = 4096
 _STATX = 256  # The bytes at the start of a kernel's work space that `statx` fills.
 _TRIES = 16  # Another process may remove a copy from the cache before it is read.
@@ -80,6 +84,39 @@ class Checksums(NamedTuple):
 NO_CHECKSUMS = Checksums(0, 0, np.empty(0, np.int64))
 
 
+class View(NamedTuple):
+    """The addresses of ranges in guarded maps. What was read from them counts only if `is_sound` says so afterwards."""
+
+    starts: np.ndarray
+    stops: np.ndarray
+    is_sound: Callable[[], bool]
+
+
+class _Checks:
+    """When to look whether mapped files with checksums have changed, which on a network is a round trip for each.
+
+    Each is looked at once a second and in each lap, and after every read for as long as that makes few looks.
+    """
+
+    def __init__(self, files: int) -> None:
+        self._looked = np.zeros(files, np.int64)
+        self._spent = self._lap = 0
+
+    def new_lap(self) -> None:
+        self._lap = time.monotonic_ns()
+
+    def passed(self, table: np.ndarray, files: np.ndarray) -> bool:
+        """Whether no map has faulted, and those of the files that are due are unchanged. Ask after reading."""
+        now = time.monotonic_ns()
+        since = max(now - _SECOND, self._lap)
+        spent = max(self._spent, now - _SECOND) + min(len(files), len(self._looked)) * _SECOND // _SPARE_LOOKS
+        if spent <= now:
+            self._spent, since = spent, now
+        if not _any_due(files, self._looked, since):
+            return guard.arm()
+        return _look(table, files, self._looked, since, now, np.empty(_STATX, np.uint8))
+
+
 class Reader:
     """Files, with the compression and plain size of each. Thread-safe.
 
@@ -103,6 +140,7 @@ class Reader:
         self.staged = self._copies.staged
         self._read_ahead = ReadAhead(len(files), self._local_path)
         self._table = np.zeros((len(files), _COLUMNS), np.int64)
+        self._checks = _Checks(len(files))
         self._paths: dict[tuple[int, str], np.ndarray] = {}
         self._maps: dict[int, tuple[Any, np.ndarray]] = {}
         self._resident, self._is_large = 0, sum(sizes) > max(_MAX_RESIDENT, _KEPT_SHARE * usable_memory())
@@ -148,6 +186,24 @@ class Reader:
             self._prepare_all(chosen)
         return Blobs(buffer, bounds[:-1], bounds[1:])
 
+    def view(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray, front: int, back: int) -> View | None:
+        """The addresses of ranges, less `front` and `back` bytes, if all are mapped. Only for data with checksums."""
+        maps, table = self._maps, self._table.reshape(-1)
+        if not self._mapped or self._held or not guard.arm():
+            return None
+        found = np.empty(len(files), np.int64), np.empty(len(files), np.int64)
+        total = _find_in_maps(table, files, starts, sizes, front, back, *found)
+        if total < 0 or maps is not self._maps:
+            return None
+
+        def is_sound(maps: Any = maps) -> bool:  # It keeps the maps alive.
+            if self._copies.size:
+                self._copies.note_read(files, total)
+            self._count_resident(total)
+            return self._checks.passed(table, files)
+
+        return View(*found, is_sound)
+
     def request(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
         """`gather`, but it asks for just these ranges and copies no file. Each file must be uncompressed or held."""
         bounds = offsets_of(sizes)
@@ -172,6 +228,7 @@ class Reader:
     def end_lap(self, last: bool) -> None:
         """The reader has been once round the data. After the last lap, nothing more is brought in."""
         self._copies.end_lap(last)
+        self._checks.new_lap()
         if last:
             self._read_ahead.stop()
 
@@ -255,6 +312,45 @@ def _is_unchanged(table: I64, file: int, work: U8Out) -> bool:
         return False
     modified = load64(work, 112) * 1_000_000_000 + load32(work, 120)
     return load64(work, 40) == table[row + _SIZE] and table[row + _MODIFIED] == modified
+
+
+@gil_kernel
+def _any_due(files: I64, looked: I64, since: int) -> bool:
+    due = False
+    for file in range(len(looked) if len(looked) < len(files) else 0):
+        due |= looked[file] <= since
+    for i in range(len(files) if due or len(looked) >= len(files) else 0):
+        if looked[files[i]] <= since:
+            return True
+    return False
+
+
+@kernel
+def _look(table: I64, files: I64, looked: I64Out, since: int, now: int, work: U8Out) -> bool:
+    for file in files:
+        if looked[file] <= since:
+            if not _is_unchanged(table, file, work):
+                looked[file] = 0
+                return False
+            looked[file] = now + 1
+    return not has_faulted()
+
+
+@gil_kernel
+def _find_in_maps(
+    table: I64, files: I64, starts: I64, sizes: I64, front: int, back: int, firsts: I64Out, stops: I64Out
+) -> int:
+    """Returns the bytes of all the ranges, or -1."""
+    total = 0
+    for i in range(len(files)):
+        row, start, size = item(files, i) * _COLUMNS, item(starts, i), item(sizes, i)
+        mapped = item(table, row + _MAP) if item(table, row + _PATH) else 0
+        if not mapped or start < 0 or size < front + back or start + size > item(table, row + _SIZE):
+            return -1
+        set_item(firsts, i, mapped + start + front)
+        set_item(stops, i, mapped + start + size - back)
+        total += size
+    return total
 
 
 @kernel

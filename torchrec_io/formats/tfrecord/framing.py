@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._native.crc import crc32c, crc32c_of_word, fill_long_crcs
+from ..._native.crc import crc32c, crc32c_fetching, crc32c_of_word, fill_long_crcs
 from ..._native.jit import I64, U8, I64Out, U8Out, helper, kernel
 from ..._native.memory import SLACK, copy, load32, load64, store32, store64, with_slack
 from ...columns.blobs import Blobs
@@ -188,6 +188,14 @@ def _mask(crc: int) -> int:
 @helper
 def _has_header(buffer: U8, at: int) -> bool:
     return _mask(crc32c_of_word(load64(buffer, at))) == load32(buffer, at + 8)
+
+
+@helper
+def is_intact(buffer: U8, start: int, stop: int, seal: int, upcoming: int) -> bool:
+    """Whether a payload has the length in its header and the stored CRC `seal`. It fetches the address `upcoming`."""
+    if not _has_header(buffer, start - HEADER) or load64(buffer, start - HEADER) != stop - start:
+        return False
+    return _mask(crc32c_fetching(buffer, start, stop, upcoming)) == seal
 
 
 @kernel

@@ -12,7 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._native.jit import I64, U8, I64Out, helper, kernel
-from ..._native.memory import clear, item, load8, load16, load32, load64, multiply, set_item, shift_right, with_slack
+from ..._native.memory import (
+    address_of,
+    bytes_at,
+    clear,
+    item,
+    load8,
+    load16,
+    load32,
+    load64,
+    multiply,
+    prefetch,
+    prefetch_range,
+    set_item,
+    shift_right,
+    with_slack,
+)
 from ..._native.wire import FIELD_1, FIELD_2, FIELD_3, count_varints, read_field
 from ...columns.blobs import Blobs
 from ...columns.codecs import protos
@@ -28,6 +43,10 @@ _IRREGULAR = 32
 # The columns of the totals. A count is a record's values, and a width is a step's.
 FLAGS, PRESENT, VALUES, STEPS, MIN_COUNT, MAX_COUNT, MIN_STEPS, MAX_STEPS, MIN_WIDTH, MAX_WIDTH, COLUMNS = range(11)
 UNSET = 1 << 62
+
+ALL_MEMORY = 1 << 55
+"""The size of a buffer at address 0, in which offsets are addresses."""
+_PREFETCHED = 8
 
 SECTION_SUFFIXES = ("@context", "@feature_lists")
 """Added to a name to pick one of two features that share it."""
@@ -72,13 +91,11 @@ class Located(NamedTuple):
 def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Located:
     """Find the keys in every payload, or in those before the first that has another key. Raises `RowError`."""
     count, queries = len(payloads), len(keys.queries)
-    spans, totals = np.empty(count * queries * 2, np.int64), np.empty(queries * COLUMNS, np.int64)
-    status, table = np.empty(count, np.int64), np.empty(16 << len(keys.bounds).bit_length(), np.int64)
+    spans, totals, status, table = _outputs(count, keys)
+    wanted = keys.text, keys.bounds, keys.query_of, stop_at_unknown
     for rewritten in (False, True):
-        records = payloads.buffer, payloads.starts, payloads.stops
-        done, faults = _locate(
-            *records, keys.text, keys.bounds, keys.query_of, stop_at_unknown, table, spans, totals, status
-        )
+        records = address_of(payloads.buffer), len(payloads.buffer), payloads.starts, payloads.stops
+        done, faults = _locate(*records, *wanted, table, spans, totals, status, status[:0])
         if not faults:
             break
         rows = np.flatnonzero(status[:done])
@@ -86,6 +103,24 @@ def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Locate
             raise _explain(int(rows[0]), int(status[rows[0]]), payloads, keys)
         payloads = _rewritten(payloads, rows)
     return Located(payloads.buffer, spans.reshape(count, queries, 2)[:done], totals.reshape(queries, COLUMNS))
+
+
+def locate_in_maps(starts: np.ndarray, stops: np.ndarray, keys: Keys, seals: np.ndarray) -> Located | None:
+    """`locate` for unchecked payloads at these addresses, or None unless all are canonical. Spans hold addresses.
+
+    `seals` takes the CRC that was stored after each payload before it was looked at.
+    """
+    count, queries = len(starts), len(keys.queries)
+    spans, totals, status, table = _outputs(count, keys)
+    wanted = keys.text, keys.bounds, keys.query_of, False
+    if _locate(0, ALL_MEMORY, starts, stops, *wanted, table, spans, totals, status, seals)[1]:
+        return None
+    return Located(keys.text[:0], spans.reshape(count, queries, 2), totals.reshape(queries, COLUMNS))
+
+
+def _outputs(count: int, keys: Keys) -> list[np.ndarray]:
+    sizes = count * len(keys.queries) * 2, len(keys.queries) * COLUMNS, count, 16 << len(keys.bounds).bit_length()
+    return [np.empty(size, np.int64) for size in sizes]
 
 
 def parse_example(payload: memoryview, row: int) -> Any:
@@ -267,7 +302,8 @@ def _count_steps(buffer: U8, at: int, end: int, totals: I64Out, total: int) -> t
 
 @kernel
 def _locate(
-    buffer: U8,
+    base: int,
+    size: int,
     starts: I64,
     stops: I64,
     text: U8,
@@ -278,8 +314,10 @@ def _locate(
     spans: I64Out,
     totals: I64Out,
     status: I64Out,
+    seals: I64Out,
 ) -> tuple[int, int]:
     """Returns how many records were done, and how many of those have a status other than `_FINE`."""
+    buffer, ahead = bytes_at(base, size), 0
     _fill_table(text, bounds, table)
     queries, faults = len(totals) // COLUMNS, 0
     for i in range(len(totals)):
@@ -287,6 +325,12 @@ def _locate(
         totals[i] = UNSET if column == MIN_COUNT or column == MIN_STEPS or column == MIN_WIDTH else 0
 
     for record in range(len(starts)):
+        if len(seals):
+            while ahead < min(record + _PREFETCHED, len(starts)):  # Random reads wait on memory.
+                prefetch_range(starts[ahead] - 12, stops[ahead])
+                prefetch(stops[ahead])
+                ahead += 1
+            seals[record] = load32(buffer, stops[record])
         row = 2 * queries * record
         clear(spans, 8 * row, 16 * queries)
         at, fault = starts[record], _FINE

@@ -157,14 +157,14 @@ class TFRecordSource(FileSource):
         return {}
 
     def decode(self, ids: np.ndarray, names: Sequence[str]) -> Columns:
-        decoders = self._decoders
-        payloads = self._payloads(ids)
+        decoders, key = self._decoders, tuple(names)
         if self.request is None:
-            return {"record": Column(payloads.objects())}
+            return {"record": Column(self._payloads(ids).objects())}
         if not self.features:
+            self._payloads(ids)
             raise RowError(0, "the records have no features; pass raw=True to read them as bytes", kind=NotExampleError)
-        key = tuple(names)
-        return (decoders.get(key) or decoders.setdefault(key, Decoder(self.features, names)))(payloads)
+        decoder = decoders.get(key) or decoders.setdefault(key, Decoder(self.features, names))
+        return decoder.in_maps(self.index, ids) or decoder(self._payloads(ids))
 
     def step_size(self, name: str) -> int:
         """How many stored values make one step of a feature's first axis, or 0 if only decoding can tell."""

@@ -1,0 +1,69 @@
+"""Columns that a decoder writes straight into the arrays of their batches, which spares padding its copy."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .column import Column
+
+
+class Batching(NamedTuple):
+    """`edges` will cut the records that are being read into batches, which `padding` will pad."""
+
+    edges: np.ndarray
+    padding: Any
+
+
+upcoming: ContextVar[Batching | None] = ContextVar("upcoming", default=None)
+"""A hint to decoders. No result depends on it, even if the records are reordered or changed before they are batched."""
+
+
+@contextlib.contextmanager
+def hinting(batching: Batching | None) -> Iterator[None]:
+    token = upcoming.set(batching)
+    try:
+        yield
+    finally:
+        upcoming.reset(token)
+
+
+class Placed(Column):
+    """A column whose rows lie in one array for each batch, padded if it has offsets.
+
+    It is a column like any other: `values` are put together when they are first used, and the arrays are then dropped.
+    """
+
+    __slots__ = ("_arrays", "_batching", "_name", "_values", "lengths_of_rows")
+
+    def __init__(
+        self, arrays: list[np.ndarray], batching: Batching, name: str, lengths: Any = None, offsets: Any = None
+    ) -> None:
+        self._arrays, self._batching, self._name, self.lengths_of_rows = arrays, batching, name, lengths
+        self.offsets, self.present, self.loose = () if offsets is None else (offsets,), None, False
+
+    def __len__(self) -> int:
+        return int(self._batching.edges[-1]) if self._arrays else super().__len__()
+
+    @property
+    def values(self) -> Any:
+        if arrays := self._arrays:
+            if self.offsets:
+                lengths = np.split(self.lengths_of_rows, self._batching.edges[1:-1])
+                arrays = [a[self._batching.padding.mask(own, a.shape[1])] for a, own in zip(arrays, lengths)]
+            self.values = np.concatenate(arrays)
+        return self._values
+
+    @values.setter
+    def values(self, values: Any) -> None:
+        self._values, self._arrays = values, []
+
+    def arrays_for(self, edges: np.ndarray, name: str, padding: Any) -> list[np.ndarray]:
+        """The arrays, if they were made for just these batches and this padding, or else none."""
+        made = self._batching
+        fits = made.edges is edges and made.padding is padding and (name == self._name or not padding.names)
+        return self._arrays if fits else []
