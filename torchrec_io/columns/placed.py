@@ -5,18 +5,24 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from .column import Column
 
 
-class Batching(NamedTuple):
-    """`edges` will cut the records that are being read into batches, which `padding` will pad."""
+@dataclass(slots=True)
+class Batching:
+    """`edges` will cut the records that are being read into batches, which `padding` will pad.
+
+    Afterwards, `is_direct` tells whether every value was copied just once, into an array of its own batch.
+    """
 
     edges: np.ndarray
     padding: Any
+    is_direct: bool = False
 
 
 upcoming: ContextVar[Batching | None] = ContextVar("upcoming", default=None)
@@ -55,7 +61,7 @@ class Placed(Column):
             if self.offsets:
                 lengths = np.split(self.lengths_of_rows, self._batching.edges[1:-1])
                 arrays = [a[self._batching.padding.mask(own, a.shape[1])] for a, own in zip(arrays, lengths)]
-            self.values = np.concatenate(arrays)
+            self.values, self._batching.is_direct = np.concatenate(arrays), False
         return self._values
 
     @values.setter

@@ -85,10 +85,16 @@ NO_CHECKSUMS = Checksums(0, 0, np.empty(0, np.int64))
 
 
 class View(NamedTuple):
-    """The addresses of ranges in guarded maps. What was read from them counts only if `is_sound` says so afterwards."""
+    """Ranges in guarded maps. What was read from them counts only if `is_sound` says so afterwards.
 
+    `addresses` and `ends` are where they lie. `starts` and `stops` are where they would lie in a copy of `size` bytes.
+    """
+
+    addresses: np.ndarray
+    ends: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
+    size: int
     is_sound: Callable[[], bool]
 
 
@@ -191,8 +197,8 @@ class Reader:
         maps, table = self._maps, self._table.reshape(-1)
         if not self._mapped or self._held or not guard.arm():
             return None
-        found = np.empty(len(files), np.int64), np.empty(len(files), np.int64)
-        total = _find_in_maps(table, files, starts, sizes, front, back, *found)
+        addresses, ends, firsts, stops = found = np.empty((4, len(files)), np.int64)
+        total = _find_in_maps(table, files, starts, sizes, front, back, found.reshape(-1))
         if total < 0 or maps is not self._maps:
             return None
 
@@ -202,7 +208,7 @@ class Reader:
             self._count_resident(total)
             return self._checks.passed(table, files)
 
-        return View(*found, is_sound)
+        return View(addresses, ends, firsts, stops, total, is_sound)
 
     def request(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> Blobs:
         """`gather`, but it asks for just these ranges and copies no file. Each file must be uncompressed or held."""
@@ -337,18 +343,18 @@ def _look(table: I64, files: I64, looked: I64Out, since: int, now: int, work: U8
 
 
 @gil_kernel
-def _find_in_maps(
-    table: I64, files: I64, starts: I64, sizes: I64, front: int, back: int, firsts: I64Out, stops: I64Out
-) -> int:
-    """Returns the bytes of all the ranges, or -1."""
-    total = 0
+def _find_in_maps(table: I64, files: I64, starts: I64, sizes: I64, front: int, back: int, found: I64Out) -> int:
+    """Fill in the four arrays of a `View`, and return its size or -1."""
+    total, count = 0, len(files)
     for i in range(len(files)):
         row, start, size = item(files, i) * _COLUMNS, item(starts, i), item(sizes, i)
         mapped = item(table, row + _MAP) if item(table, row + _PATH) else 0
         if not mapped or start < 0 or size < front + back or start + size > item(table, row + _SIZE):
             return -1
-        set_item(firsts, i, mapped + start + front)
-        set_item(stops, i, mapped + start + size - back)
+        set_item(found, i, mapped + start + front)
+        set_item(found, count + i, mapped + start + size - back)
+        set_item(found, 2 * count + i, total + front)
+        set_item(found, 3 * count + i, total + size - back)
         total += size
     return total
 

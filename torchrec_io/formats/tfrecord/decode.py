@@ -15,6 +15,7 @@ from ...columns.conform import conform
 from ...columns.placed import Placed
 from ...errors import RowError, nearest
 from ...features import Feature
+from ...storage.gather import View
 from ...storage.index import Index
 from .fill import Form, Targets, direct_form
 from .framing import FOOTER, HEADER
@@ -32,12 +33,14 @@ from .locate import (
     VALUES,
     Keys,
     Located,
+    copy_and_locate,
     keys_in,
     locate,
     locate_in_maps,
 )
 
 _NUMBERS: dict[int, np.dtype] = {FLOAT: np.dtype(np.float32), INT64: np.dtype(np.int64)}
+_LARGE = 2048  # Smaller records are copied together sooner than they are visited twice.
 _NONE = np.empty(0, np.int64)
 
 
@@ -52,13 +55,16 @@ class Decoder:
         self._keys = Keys.for_names(list(self._queries))
         self._shape_names = set(shapes)
         self._forms = list(map(direct_form, self._features))
-        self._reads_maps = HAS_INSTRUCTION and all(
+        self._uses_maps = HAS_INSTRUCTION
+        self._skips_copy = all(
             form or not (feature.is_text or feature.encoding) for form, feature in zip(self._forms, self._features)
         )
 
     def __call__(self, payloads: Blobs) -> Columns:
         """Raises `RowError`."""
-        located = locate(payloads, self._keys)
+        return self._decode(locate(payloads, self._keys), payloads)
+
+    def _decode(self, located: Located, payloads: Blobs) -> Columns:
         for forms in (self._forms, [None] * len(self._forms)):  # `conform` tells what is wrong, or fills in a default.
             targets = Targets(located)
             parsed, floats = self._lay_out(targets, forms)
@@ -67,21 +73,30 @@ class Decoder:
                 return self._finish(parsed, floats, located, payloads)
         raise RowError(row, "holds an integer of more than ten bytes", list(self._queries)[query])
 
-    def in_maps(self, index: Index, ids: np.ndarray) -> Columns | None:
-        """The same, straight from the files' maps. None if a record is unusual or damaged, or a file is not mapped.
-
-        Each payload is checked after it has been decoded, against the CRC that it had before. So a file that is
-        written to meanwhile cannot give a mix of old and new.
-        """
-        view = self._reads_maps and index.reader.view(*index.ranges(ids), HEADER, FOOTER)
+    def from_maps(self, index: Index, ids: np.ndarray) -> Columns | None:
+        """The same in fewer calls, for records of mapped files. None if any is not mapped, unusual or damaged."""
+        view = self._uses_maps and len(ids) and index.reader.view(*index.ranges(ids), HEADER, FOOTER)
         if not view:
             return None
-        if located := locate_in_maps(view.starts, view.stops, self._keys, seals := np.empty(len(ids), np.int64)):
+        if self._skips_copy and view.size >= _LARGE * len(ids):
+            if columns := self._in_place(view):
+                return columns if view.is_sound() else None
+            self._skips_copy = False  # Other records are likely to be as unusual.
+        if not (located := copy_and_locate(view, self._keys)):
+            self._uses_maps = False
+            return None
+        return self._decode(located, Blobs(located.buffer, view.starts, view.stops)) if view.is_sound() else None
+
+    def _in_place(self, view: View) -> Columns | None:
+        """Each payload is checked after it is decoded, against the CRC that it had before.
+
+        So a file that is written to meanwhile cannot give a mix of old and new.
+        """
+        if located := locate_in_maps(view, self._keys, seals := np.empty(len(view.ends), np.int64)):
             with contextlib.suppress(RowError):
                 parsed, floats = self._lay_out(targets := Targets(located), self._forms)
-                if not targets.has_ranges and targets.fill(0, ALL_MEMORY, view.starts, view.stops, seals)[0] < 0:
-                    return self._finish(parsed, floats, located, None) if view.is_sound() else None
-        self._reads_maps = False  # Other records are likely to be the same.
+                if not targets.has_ranges and targets.fill(0, ALL_MEMORY, view.addresses, view.ends, seals)[0] < 0:
+                    return self._finish(parsed, floats, located, None)
         return None
 
     def _lay_out(self, targets: Targets, forms: Sequence[Form | None]) -> tuple[list[Column], dict[int, np.ndarray]]:

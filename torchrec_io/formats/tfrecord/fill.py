@@ -31,7 +31,7 @@ from ...columns.memory import allocator
 from ...columns.padding import fill_of
 from ...columns.placed import Placed, upcoming
 from ...features import Feature
-from .framing import HEADER, is_intact
+from .framing import BLOCK_BYTES, BLOCK_RECORDS, HEADER, is_intact
 from .locate import (
     ANY_KIND,
     BYTES,
@@ -65,8 +65,6 @@ _LAYOUT, _KIND, _SIZE, _VALUES, _FLOATS, _ROWS, _STEPS, _STEP_COUNT, _PAD, _LEFT
     range(13)
 )
 
-# Each feature in turn is copied from this many records, or from fewer that make this many bytes.
-_RECORDS_IN_CACHE, _BYTES_IN_CACHE = 32, 32 << 10
 _LONGEST_BYTES = 32 << 20  # `Blobs` asks for huge pages from here on.
 
 
@@ -175,6 +173,8 @@ class Targets:
 
     def fill(self, base: int, size: int, starts: np.ndarray, stops: np.ndarray, seals: np.ndarray) -> tuple[int, int]:
         """Copy from the buffer at `base`, and check any payloads that have `seals`. Returns what `_fill` does."""
+        if self._batching:
+            self._batching.is_direct = _FLAT not in self._table[_LAYOUT::_COLUMNS]
         table, arrays = np.array(self._table, np.int64), np.fromiter(map(id, self._arrays), np.int64, len(self._arrays))
         return _fill(base, size, self._spans, self._edges, table, arrays, starts, stops, seals)
 
@@ -338,7 +338,7 @@ def _fill(
         stop = edges[batch]
         while stop < edges[batch + 1]:
             first, read = stop, 0
-            while stop < min(first + _RECORDS_IN_CACHE, edges[batch + 1]) and read < _BYTES_IN_CACHE:
+            while stop < min(first + BLOCK_RECORDS, edges[batch + 1]) and read < BLOCK_BYTES:
                 read += stops[stop] - starts[stop] if len(seals) else 0
                 stop += 1
             for query in range(queries):

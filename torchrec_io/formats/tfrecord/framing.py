@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._native.crc import crc32c, crc32c_fetching, crc32c_of_word, fill_long_crcs
 from ..._native.jit import I64, U8, I64Out, U8Out, helper, kernel
-from ..._native.memory import SLACK, copy, load32, load64, store32, store64, with_slack
+from ..._native.memory import SLACK, bytes_at, copy, load32, load64, prefetch_range, store32, store64, with_slack
 from ...columns.blobs import Blobs
 from ...errors import CorruptRecordError, Place, RowError
 from ...storage.compression import compression_by_magic, plain_start, refuse_other_codecs
@@ -19,6 +19,8 @@ from ...storage.paths import DataFile, refuse_lfs_pointer
 
 HEADER, FOOTER = 12, 4
 MAX_PAYLOAD = (1 << 31) - 1  # Also protobuf's limit.
+BLOCK_RECORDS, BLOCK_BYTES = 32, 32 << 10
+"""Kernels take so many records at a time, or fewer that make so many bytes, which then stay in the cache."""
 
 _CHUNK = 1 << 20
 _MORE, _FULL, _BAD_LENGTH, _BAD_PAYLOAD = range(4)
@@ -196,6 +198,25 @@ def is_intact(buffer: U8, start: int, stop: int, seal: int, upcoming: int) -> bo
     if not _has_header(buffer, start - HEADER) or load64(buffer, start - HEADER) != stop - start:
         return False
     return _mask(crc32c_fetching(buffer, start, stop, upcoming)) == seal
+
+
+@helper
+def copy_some(buffer: U8Out, starts: I64, stops: I64, origins: I64, first: int) -> int:
+    """Copy a block of records from `first` on, whose payloads are at `origins`. Returns its end, or -1 for damage."""
+    stop = first
+    while stop < min(first + BLOCK_RECORDS, len(starts)) and starts[stop] - starts[first] < BLOCK_BYTES:
+        stop += 1
+    # Random reads wait on memory. Asked for together, they wait together.
+    for record in range(stop, min(2 * stop - first, len(starts))):
+        prefetch_range(origins[record] - HEADER, origins[record] + stops[record] - starts[record] + FOOTER)
+    for record in range(first, stop):
+        size = HEADER + stops[record] - starts[record] + FOOTER
+        copy(buffer, starts[record] - HEADER, bytes_at(origins[record] - HEADER, size), 0, size)
+    for record in range(first, stop):
+        upcoming = origins[min(record + stop - first, len(starts) - 1)] + 1024
+        if not is_intact(buffer, starts[record], stops[record], load32(buffer, stops[record]), upcoming):
+            return -1
+    return stop
 
 
 @kernel

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..._native.jit import I64, U8, I64Out, helper, kernel
 from ..._native.memory import (
+    SLACK,
     address_of,
     bytes_at,
     clear,
@@ -23,7 +24,6 @@ from ..._native.memory import (
     load64,
     multiply,
     prefetch,
-    prefetch_range,
     set_item,
     shift_right,
     with_slack,
@@ -33,6 +33,8 @@ from ...columns.blobs import Blobs
 from ...columns.codecs import protos
 from ...columns.column import offsets_of
 from ...errors import NotExampleError, RowError
+from ...storage.gather import View
+from .framing import copy_some
 
 # What a span holds: a mask of these. The kinds are numbered as their fields are.
 BYTES, FLOAT, INT64, IN_CONTEXT, IN_LISTS = 1, 2, 4, 8, 16
@@ -46,7 +48,8 @@ UNSET = 1 << 62
 
 ALL_MEMORY = 1 << 55
 """The size of a buffer at address 0, in which offsets are addresses."""
-_PREFETCHED = 8
+_NONE = np.empty(0, np.int64)
+_PREFETCHED, _GUESSED = 16, 4
 
 SECTION_SUFFIXES = ("@context", "@feature_lists")
 """Added to a name to pick one of two features that share it."""
@@ -95,7 +98,7 @@ def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Locate
     wanted = keys.text, keys.bounds, keys.query_of, stop_at_unknown
     for rewritten in (False, True):
         records = address_of(payloads.buffer), len(payloads.buffer), payloads.starts, payloads.stops
-        done, faults = _locate(*records, *wanted, table, spans, totals, status, status[:0])
+        done, faults = _locate(*records, *wanted, table, spans, totals, status, _NONE, _NONE)
         if not faults:
             break
         rows = np.flatnonzero(status[:done])
@@ -105,17 +108,28 @@ def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Locate
     return Located(payloads.buffer, spans.reshape(count, queries, 2)[:done], totals.reshape(queries, COLUMNS))
 
 
-def locate_in_maps(starts: np.ndarray, stops: np.ndarray, keys: Keys, seals: np.ndarray) -> Located | None:
-    """`locate` for unchecked payloads at these addresses, or None unless all are canonical. Spans hold addresses.
+def locate_in_maps(view: View, keys: Keys, seals: np.ndarray) -> Located | None:
+    """`locate` for unchecked payloads where they are mapped, or None unless all are canonical. Spans hold addresses.
 
     `seals` takes the CRC that was stored after each payload before it was looked at.
     """
-    count, queries = len(starts), len(keys.queries)
+    return _at_once(keys.text[:0], (0, ALL_MEMORY, view.addresses, view.ends), keys, _NONE, seals)
+
+
+def copy_and_locate(view: View, keys: Keys) -> Located | None:
+    """Copy mapped payloads to a buffer, check them and `locate`. None unless all are intact and canonical."""
+    buffer = np.empty(view.size + SLACK, np.uint8)
+    records = address_of(buffer), len(buffer), view.starts, view.stops
+    return _at_once(buffer, records, keys, view.addresses, _NONE)
+
+
+def _at_once(buffer: np.ndarray, records: Any, keys: Keys, origins: np.ndarray, seals: np.ndarray) -> Located | None:
+    count, queries = len(records[2]), len(keys.queries)
     spans, totals, status, table = _outputs(count, keys)
     wanted = keys.text, keys.bounds, keys.query_of, False
-    if _locate(0, ALL_MEMORY, starts, stops, *wanted, table, spans, totals, status, seals)[1]:
+    if _locate(*records, *wanted, table, spans, totals, status, origins, seals)[1]:
         return None
-    return Located(keys.text[:0], spans.reshape(count, queries, 2), totals.reshape(queries, COLUMNS))
+    return Located(buffer, spans.reshape(count, queries, 2), totals.reshape(queries, COLUMNS))
 
 
 def _outputs(count: int, keys: Keys) -> list[np.ndarray]:
@@ -300,6 +314,19 @@ def _count_steps(buffer: U8, at: int, end: int, totals: I64Out, total: int) -> t
     return flags, count
 
 
+@helper
+def _prefetch_keys(starts: I64, stops: I64, spans: I64, queries: int, first: int, stop: int) -> None:
+    """Ask for the ends of some mapped records, and for where the record before them had its first features."""
+    for record in range(first, stop):
+        prefetch(starts[record])
+        prefetch(starts[record] + 64)
+        prefetch(stops[record])
+        for query in range(min(queries, _GUESSED) if first else 0):
+            span = 2 * ((first - 1) * queries + query)
+            guess = starts[record] + (spans[span] >> 8) + (spans[span + 1] >> 32) - starts[first - 1]
+            prefetch(min(guess, stops[record]))
+
+
 @kernel
 def _locate(
     base: int,
@@ -314,9 +341,13 @@ def _locate(
     spans: I64Out,
     totals: I64Out,
     status: I64Out,
+    origins: I64,
     seals: I64Out,
 ) -> tuple[int, int]:
-    """Returns how many records were done, and how many of those have a status other than `_FINE`."""
+    """Returns how many records were done, and how many of those have a status other than `_FINE`.
+
+    With `origins`, records are first copied from those addresses and checked. With `seals`, they lie in maps.
+    """
     buffer, ahead = bytes_at(base, size), 0
     _fill_table(text, bounds, table)
     queries, faults = len(totals) // COLUMNS, 0
@@ -325,11 +356,14 @@ def _locate(
         totals[i] = UNSET if column == MIN_COUNT or column == MIN_STEPS or column == MIN_WIDTH else 0
 
     for record in range(len(starts)):
+        if record == ahead and len(origins):
+            ahead = copy_some(buffer, starts, stops, origins, record)
+            if ahead < 0:
+                return record, 1
+        elif record == ahead and len(seals):
+            ahead = min(record + _PREFETCHED, len(starts))
+            _prefetch_keys(starts, stops, spans, queries, record, ahead)
         if len(seals):
-            while ahead < min(record + _PREFETCHED, len(starts)):  # Random reads wait on memory.
-                prefetch_range(starts[ahead] - 12, stops[ahead])
-                prefetch(stops[ahead])
-                ahead += 1
             seals[record] = load32(buffer, stops[record])
         row = 2 * queries * record
         clear(spans, 8 * row, 16 * queries)

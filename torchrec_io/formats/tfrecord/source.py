@@ -164,7 +164,7 @@ class TFRecordSource(FileSource):
             self._payloads(ids)
             raise RowError(0, "the records have no features; pass raw=True to read them as bytes", kind=NotExampleError)
         decoder = decoders.get(key) or decoders.setdefault(key, Decoder(self.features, names))
-        return decoder.in_maps(self.index, ids) or decoder(self._payloads(ids))
+        return decoder.from_maps(self.index, ids) or decoder(self._payloads(ids))
 
     def step_size(self, name: str) -> int:
         """How many stored values make one step of a feature's first axis, or 0 if only decoding can tell."""
