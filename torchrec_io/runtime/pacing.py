@@ -8,9 +8,13 @@ import os
 from .._support.machine import usable_cores
 from ..plan.order import Order
 
-# Long enough to make the cost of handing over a task small, and short enough to stay in cache. A worker hands over
-# nothing, and pays for every page that it touches for the first time.
-_TASK, _WORKER_TASK = (0.001, 8 << 20), (0.0005, 1 << 20)
+# Seconds and bytes. Long enough to make the cost of handing over a task small, and short enough to stay in cache. A
+# direct task copies each value once, so it needs no cache. A worker hands over nothing, and pays for every page that it
+# touches for the first time.
+_TASK, _DIRECT_TASK, _WORKER_TASK = (0.001, 8 << 20), (0.003, 32 << 20), (0.0005, 1 << 20)
+_TOGETHER = (
+    4  # Each task makes the loop wait for the GIL, so it has this many steps even if it is as many times too long.
+)
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
 
@@ -19,17 +23,15 @@ _FEWEST_THREADS, _MOST_THREADS, _SECONDS_PER_THREAD = 4, 16, 0.0006
 
 
 class Pacer:
-    """`together` is how many steps to put in a task even if that makes it up to so many times too long.
+    """With `has_maps`, tasks run users' code."""
 
-    With `has_maps`, tasks run users' code.
-    """
-
-    def __init__(self, order: Order, has_maps: bool, threads: int | None, in_worker: bool, together: int = 1) -> None:
-        self._record_size, self._together = order.layout.record_size, together
-        self._seconds, most_bytes = _WORKER_TASK if in_worker else _TASK
-        self._most = min(most_bytes / self._record_size, _TASK_RECORDS)
-        if order.by_file:  # Tasks that spanned windows would need all their files at once.
-            self._most = min(self._most, order.window / 8)
+    def __init__(self, order: Order, has_maps: bool, threads: int | None, in_worker: bool) -> None:
+        self._record_size, self._together = order.layout.record_size, 1 if has_maps or in_worker else _TOGETHER
+        # Tasks that spanned windows would need all their files at once.
+        records = min(_TASK_RECORDS, order.window / 8) if order.by_file else _TASK_RECORDS
+        tasks = (_WORKER_TASK,) * 2 if in_worker else (_TASK, _TASK if has_maps else _DIRECT_TASK)
+        self._limits = [(seconds, min(size / self._record_size, records)) for seconds, size in tasks]
+        self._seconds, self._most = self._limits[0]
         self.least = 1 if has_maps else min(self._most / 8, 32)
         self._records, self._task_bytes, self._step_seconds, self._timed = self.least, 1.0, math.inf, 0
         self._chosen = _chosen_threads(in_worker) if threads is None else threads
@@ -40,7 +42,8 @@ class Pacer:
         steps = self._records / per_step
         return int(max(steps, min(self._together * steps, self._together, self._most / per_step)))
 
-    def note(self, records: int, steps: int, seconds: float) -> None:
+    def note(self, records: int, steps: int, seconds: float, is_direct: bool = False) -> None:
+        self._seconds, self._most = self._limits[is_direct]
         self._records = max(self.least, min(self._most, records * min(self._seconds / max(seconds, 1e-6), 4)))
         self._task_bytes = records * self._record_size
         self._step_seconds, self._timed = min(self._step_seconds, seconds / steps), self._timed + 1

@@ -68,15 +68,17 @@ class Decoder:
         for forms in (self._forms, [None] * len(self._forms)):  # `conform` tells what is wrong, or fills in a default.
             targets = Targets(located)
             parsed, floats = self._lay_out(targets, forms)
-            row, query = targets.fill(address_of(located.buffer), len(located.buffer), _NONE, _NONE, _NONE)
+            row, query = targets.fill(
+                address_of(located.buffer), len(located.buffer), payloads.starts, payloads.stops, _NONE
+            )
             if row < 0:
                 return self._finish(parsed, floats, located, payloads)
         raise RowError(row, "holds an integer of more than ten bytes", list(self._queries)[query])
 
     def from_maps(self, index: Index, ids: np.ndarray) -> Columns | None:
         """The same in fewer calls, for records of mapped files. None if any is not mapped, unusual or damaged."""
-        view = self._uses_maps and len(ids) and index.reader.view(*index.ranges(ids), HEADER, FOOTER)
-        if not view:
+        is_likely = self._uses_maps and len(ids) and index.reader.has_maps
+        if not is_likely or not (view := index.reader.view(*index.ranges(ids), HEADER, FOOTER)):
             return None
         if self._skips_copy and view.size >= _LARGE * len(ids):
             if columns := self._in_place(view):

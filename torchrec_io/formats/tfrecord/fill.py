@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._native.jit import I64, U8, I64Out, U8Out, gil_kernel, helper, kernel
 from ..._native.memory import (
+    address,
     bytes_at,
     clear,
     copy,
@@ -17,6 +18,7 @@ from ..._native.memory import (
     data_of,
     item,
     load32,
+    prefetch,
     prefetch_range,
     set_item,
     shift_right,
@@ -65,6 +67,7 @@ _LAYOUT, _KIND, _SIZE, _VALUES, _FLOATS, _ROWS, _STEPS, _STEP_COUNT, _PAD, _LEFT
     range(13)
 )
 
+_FEW, _SHORT_ROW = 4, 8 << 10
 _LONGEST_BYTES = 32 << 20  # `Blobs` asks for huge pages from here on.
 
 
@@ -274,6 +277,8 @@ def _fill_block(
     steps = bytes_at(data_of(target[_STEPS]) if has_steps else 0, 8 * target[_STEP_COUNT] + 8)
     if layout == _FLAT:
         floats = data_of(target[_FLOATS])
+    elif layout == _PADDED and room <= _SHORT_ROW:  # One call is quicker than one for each row.
+        _pad(bytes_at(to, room * (stop - first)), target[_PAD])
     for record in range(first, stop):
         place, extent = item(spans, span), item(spans, span + 1)
         span, at, end = span + stride, place >> 8, (place >> 8) + (extent >> 32)
@@ -281,7 +286,8 @@ def _fill_block(
             used = unit if layout == _FIXED else unit * item(rows, record)
             values = item(bytes_at(to, 8 * stop), record) if layout == _OBJECTS else to + room * (record - first)
             if layout == _PADDED:
-                _pad(bytes_at(values if target[_LEFT] else values + used, room - used), target[_PAD])
+                if room > _SHORT_ROW:
+                    _pad(bytes_at(values if target[_LEFT] else values + used, room - used), target[_PAD])
                 values += (room - used) * target[_LEFT]
             floats, size, done = values, used >> (0 if kinds == BYTES else 2 if kinds == FLOAT else 3), 0
         if place & IN_LISTS:
@@ -339,8 +345,15 @@ def _fill(
         while stop < edges[batch + 1]:
             first, read = stop, 0
             while stop < min(first + BLOCK_RECORDS, edges[batch + 1]) and read < BLOCK_BYTES:
-                read += stops[stop] - starts[stop] if len(seals) else 0
+                read += stops[stop] - starts[stop]
                 stop += 1
+            if queries > _FEW:  # Taking them feature by feature would hide from the processor that they come in order.
+                for at in range(16 * queries * stop, min(16 * queries * (2 * stop - first), 8 * len(spans)), 64):
+                    prefetch(address(spans, at, 0))
+                for at in range(
+                    stops[stop - 1], stops[min(2 * stop - first, len(stops)) - 1] if not len(seals) else 0, 64
+                ):
+                    prefetch(base + at)
             for query in range(queries):
                 target = targets[query * _COLUMNS : (query + 1) * _COLUMNS]
                 layout, kind, room, span = target[_LAYOUT], target[_KIND], target[_SIZE], 2 * (first * queries + query)
