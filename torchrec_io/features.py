@@ -250,6 +250,9 @@ def cast(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, int]:
     if values.dtype.kind == "c" and dtype.kind != "c":
         result, changed_at = cast(values.real, dtype)
         return result, int((values.imag != 0).argmax()) if values.imag.any() else changed_at
+    if values.dtype.kind in "iu" and dtype.kind in "iu" and values.size:
+        if np.iinfo(dtype).min <= int(values.min()) and int(values.max()) <= np.iinfo(dtype).max:
+            return values.astype(dtype), -1
     with np.errstate(invalid="ignore", over="ignore"):
         result = values.astype(dtype)
         if values.dtype.kind in "fc" and dtype.kind in "fc":
@@ -311,5 +314,5 @@ def feature_like(value: Any) -> Feature:
         array = value if hasattr(value, "dtype") and not isinstance(value, str | bytes) else np.asarray(value)
         dtype, axes = dtype_name(array.dtype), axes + array.ndim
     except (TypeError, ValueError):
-        dtype = "str" if isinstance(value, str) else "bytes"
+        dtype, axes = "str" if isinstance(value, str) else "bytes", axes + getattr(value, "ndim", 0)
     return Feature(dtype, (None,) * axes)

@@ -32,7 +32,8 @@ def inspect(given: Input, stats: bool, as_json: bool) -> None:
         facts = _facts(given, found)
         if statistics is not None:
             fields = {
-                name: {**asdict(s), "padding": s.padding and s.padding._asdict()} for name, s in statistics.items()
+                name: {key: part._asdict() if isinstance(part, tuple) else part for key, part in asdict(s).items()}
+                for name, s in statistics.items()
             }
             facts["statistics"] = {"records": statistics.records, "features": fields}
         write_json([facts])
@@ -106,7 +107,7 @@ def _opened(given: Input, part: Callable[[Source], Source]) -> Source:
         if source.features or not len(source):
             return source
     except SchemaError as error:
-        if given.kind != "tfrecord" or given.features or not isinstance(error, NotExampleError):
+        if given.kind not in ("tfrecord", "arrayrecord") or given.features or not isinstance(error, NotExampleError):
             raise
     warnings.warn("the payloads are not Examples, so they are taken as bytes", stacklevel=1)
     return part(given.as_payloads().open())

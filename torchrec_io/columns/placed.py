@@ -17,7 +17,7 @@ from .column import Column
 class Batching:
     """`edges` will cut the records that are being read into batches, which `padding` will pad.
 
-    Afterwards, `is_direct` tells whether every value was copied just once, into an array of its own batch.
+    Afterwards, `is_direct` tells whether every value went straight into an array of its own batch.
     """
 
     edges: np.ndarray

@@ -11,7 +11,7 @@ from ..plan.order import Order
 # Seconds and bytes. Long enough to make the cost of handing over a task small, and short enough to stay in cache. A
 # direct task copies each value once, so it needs no cache. A worker hands over nothing, and pays for every page that it
 # touches for the first time.
-_TASK, _DIRECT_TASK, _WORKER_TASK = (0.001, 8 << 20), (0.003, 32 << 20), (0.0005, 1 << 20)
+_TASK, _DIRECT_TASK, _WORKER_TASK = (0.001, 8 << 20), (0.003, 30 << 20), (0.0005, 1 << 20)
 _TOGETHER = (
     4  # Each task makes the loop wait for the GIL, so it has this many steps even if it is as many times too long.
 )

@@ -96,7 +96,7 @@ class Source(ABC):
     def cut_afterwards(self, ask: Ask) -> Columns:
         """For a source that cannot avoid reading the steps that are not wanted."""
         assert ask.cut
-        is_new = np.append(True, (ask.ids[1:] != ask.ids[:-1]) | self.has_maps)
+        is_new = np.append(True, (ask.ids[1:] != ask.ids[:-1]) | bool(self.has_maps or self.randomness))
         heads, rows = np.flatnonzero(is_new), is_new.cumsum() - 1
         parts = []
         for span in self.spans(len(heads)):
@@ -109,6 +109,10 @@ class Source(ABC):
     def preview(self, count: int) -> Source:
         """A source that starts with the same `count` records, and is quick to open if this one is not."""
         return self
+
+    def reading_as(self, name: str, feature: Feature) -> Source | None:
+        """For a format's source, the same records with one feature read in another way, if that needs no new scan."""
+        return None
 
     def remade(self, **changes: Any) -> Self:
         """A copy with other attributes, which has worked nothing out yet."""

@@ -17,7 +17,7 @@ from ...errors import RowError, nearest
 from ...features import Feature
 from ...storage.gather import View
 from ...storage.index import Index
-from .fill import Form, Targets, direct_form
+from .fill import LARGE, Form, Targets, direct_form
 from .framing import FOOTER, HEADER
 from .locate import (
     ALL_MEMORY,
@@ -40,7 +40,6 @@ from .locate import (
 )
 
 _NUMBERS: dict[int, np.dtype] = {FLOAT: np.dtype(np.float32), INT64: np.dtype(np.int64)}
-_LARGE = 2048  # Smaller records are copied together sooner than they are visited twice.
 _NONE = np.empty(0, np.int64)
 
 
@@ -80,7 +79,7 @@ class Decoder:
         is_likely = self._uses_maps and len(ids) and index.reader.has_maps
         if not is_likely or not (view := index.reader.view(*index.ranges(ids), HEADER, FOOTER)):
             return None
-        if self._skips_copy and view.size >= _LARGE * len(ids):
+        if self._skips_copy and view.size >= LARGE * len(ids):
             if columns := self._in_place(view):
                 return columns if view.is_sound() else None
             self._skips_copy = False  # Other records are likely to be as unusual.

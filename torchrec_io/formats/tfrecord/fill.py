@@ -67,6 +67,8 @@ _LAYOUT, _KIND, _SIZE, _VALUES, _FLOATS, _ROWS, _STEPS, _STEP_COUNT, _PAD, _LEFT
     range(13)
 )
 
+LARGE = 2048
+"""Smaller records are copied together sooner than they are visited twice in their maps."""
 _FEW, _SHORT_ROW = 4, 8 << 10
 _LONGEST_BYTES = 32 << 20  # `Blobs` asks for huge pages from here on.
 
@@ -176,7 +178,7 @@ class Targets:
 
     def fill(self, base: int, size: int, starts: np.ndarray, stops: np.ndarray, seals: np.ndarray) -> tuple[int, int]:
         """Copy from the buffer at `base`, and check any payloads that have `seals`. Returns what `_fill` does."""
-        if self._batching:
+        if self._batching and (len(seals) or size < LARGE * self._count):
             self._batching.is_direct = _FLAT not in self._table[_LAYOUT::_COLUMNS]
         table, arrays = np.array(self._table, np.int64), np.fromiter(map(id, self._arrays), np.int64, len(self._arrays))
         return _fill(base, size, self._spans, self._edges, table, arrays, starts, stops, seals)
