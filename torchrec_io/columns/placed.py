@@ -45,12 +45,18 @@ class Placed(Column):
     """
 
     __slots__ = ("_arrays", "_batching", "_name", "_values", "lengths_of_rows")
+    _arrays: list[np.ndarray]
+    _batching: Batching
+    _name: str
+    lengths_of_rows: Any
 
-    def __init__(
-        self, arrays: list[np.ndarray], batching: Batching, name: str, lengths: Any = None, offsets: Any = None
-    ) -> None:
-        self._arrays, self._batching, self._name, self.lengths_of_rows = arrays, batching, name, lengths
-        self.offsets, self.present, self.loose = () if offsets is None else (offsets,), None, False
+    @classmethod
+    def of(
+        cls, arrays: list[np.ndarray], batching: Batching, name: str, lengths: Any = None, *offsets: np.ndarray
+    ) -> Placed:
+        column = cls(None, offsets)
+        column._arrays, column._batching, column._name, column.lengths_of_rows = arrays, batching, name, lengths
+        return column
 
     def __len__(self) -> int:
         return int(self._batching.edges[-1]) if self._arrays else super().__len__()
@@ -70,6 +76,5 @@ class Placed(Column):
 
     def arrays_for(self, edges: np.ndarray, name: str, padding: Any) -> list[np.ndarray]:
         """The arrays, if they were made for just these batches and this padding, or else none."""
-        made = self._batching
-        fits = made.edges is edges and made.padding is padding and (name == self._name or not padding.names)
-        return self._arrays if fits else []
+        fits = self._arrays and self._batching.edges is edges and self._batching.padding is padding
+        return self._arrays if fits and (name == self._name or not padding.names) else []

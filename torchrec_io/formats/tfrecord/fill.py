@@ -133,7 +133,7 @@ class Targets:
         arrays = [empty((rows, *shape), dtype) for rows in self._rows]  # type: ignore[misc]
         self._table += _FIXED, kind, size, len(self._arrays), 0, 0, 0, 0, 0, 0, 0, 0
         self._arrays += arrays
-        return Placed(arrays, self._batching, name) if self._batching else Column(arrays[0])
+        return Placed.of(arrays, self._batching, name) if self._batching else Column(arrays[0])
 
     def _add_padded(self, query: int, form: Form, name: str) -> Column | None:
         _, kind, size, feature = form
@@ -157,7 +157,7 @@ class Targets:
         self._table += _PADDED, kind, size, len(self._arrays), 0, id(lengths), id(widths), 0, word, left, 0, 0
         self._arrays += arrays
         self._held.append(widths)
-        return Placed(arrays, batching, name, lengths, offsets)
+        return Placed.of(arrays, batching, name, lengths, offsets)
 
     def _add_objects(self, query: int) -> Column | None:
         sizes, _, _, most = self._measure(query, BYTES, 1)

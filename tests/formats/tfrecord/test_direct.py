@@ -1,0 +1,182 @@
+"""Records that are decoded straight from their maps into their batches."""
+
+import itertools
+import mmap
+import os
+
+import numpy as np
+import pytest
+from support import example, floats, framed, ints, plain, strings, write_payloads
+
+import torchrec_io as rio
+from torchrec_io._native import crc, guard
+from torchrec_io.formats.tfrecord import decode
+from torchrec_io.storage import gather
+
+mapped = pytest.mark.skipif(not (guard.AVAILABLE and crc.HAS_INSTRUCTION), reason="needs guarded maps")
+FEATURES = {
+    "label": rio.Feature("int64"),
+    "pair": rio.Feature("float32", (2,)),
+    "ids": rio.Feature("int64", (None,)),
+    "boxes": rio.Feature("float32", (None, 2)),
+    "frames": rio.Feature("float32", (None, 20)),
+    "sound": rio.Feature("int16", (None,), encoding="raw"),
+    "blob": rio.Feature("bytes"),
+}
+
+
+def values_of(i, scale, salt=0):
+    return {
+        "label": (i + salt) * (-1) ** (i // 70),
+        "pair": [i, 0.5],
+        "ids": [i * 7**k for k in range(i % 13)],
+        "boxes": [[i, k] for k in range(i % 3)],
+        "frames": [[i + k + salt] * 20 for k in range(i * scale % 131 if scale > 1 else i % 2)],
+        "sound": list(range(i * 5 % 70)),
+        "blob": bytes([i % 256]) * (i * scale % 300),
+    }
+
+
+def payload_of(values):
+    return example(
+        label=ints(values["label"]),
+        pair=floats(*values["pair"]),
+        ids=ints(*values["ids"]),
+        boxes=floats(*itertools.chain(*values["boxes"])),
+        sound=strings(np.array(values["sound"], "<i2").tobytes()),
+        blob=strings(values["blob"]),
+        frames=[floats(*frame) for frame in values["frames"]],
+    )
+
+
+def written(path, scale, count=150):
+    records = [values_of(i, scale) for i in range(count)]
+    return records, rio.TFRecordDataset(write_payloads(path, map(payload_of, records)), FEATURES)
+
+
+def padded_by_hand(records, pad_value=0, side="right", multiple_of=1, pad_to=None, truncate=False, masks=False):
+    batch = {}
+    for name, feature in FEATURES.items():
+        rows = batch[name] = [record[name] for record in records]
+        if feature.is_fixed:
+            continue
+        rows = [row[:pad_to] for row in rows]
+        width = -(-(pad_to or max(map(len, rows))) // multiple_of) * multiple_of
+
+        def pad(row, filler, width=width):
+            rest = [filler] * (width - len(row))
+            return rest + row if side == "left" else row + rest
+
+        batch[name] = [pad(row, np.full(feature.shape[1:], pad_value).tolist()) for row in rows]
+        batch[f"{name}_length"] = list(map(len, rows))
+        if masks:
+            batch[f"{name}_mask"] = [pad([True] * len(row), False) for row in rows]
+    return batch
+
+
+@pytest.mark.parametrize("scale", [1, 17])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"pad_value": -3, "side": "left", "masks": True},
+        {"pad_value": 7, "multiple_of": 7},
+        {"pad_to": 131},
+        {"pad_to": 5, "truncate": True},
+    ],
+)
+def test_batches_are_what_padding_by_hand_gives(tmp_path, scale, options):
+    records, ds = written(tmp_path / "data", scale)
+    expected = [padded_by_hand(records[at : at + 37], **options) for at in range(0, len(records), 37)]
+    assert plain(list(ds.batch(37, **options))) == expected
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_columns_that_are_renamed_or_reordered_after_decoding_are_padded_anew(tmp_path, side):
+    records, ds = written(tmp_path / "data", 17)
+    swapped = ds.rename({"ids": "sound", "sound": "ids"}).batch(50, pad_value={"ids": 9}, side=side)
+    rows = [{**record, "ids": record["sound"], "sound": record["ids"]} for record in records]
+    for batch, at in zip(swapped, range(0, 150, 50), strict=True):
+        assert plain(batch["ids"]) == padded_by_hand(rows[at : at + 50], 9, side)["ids"]
+        assert plain(batch["sound"]) == padded_by_hand(rows[at : at + 50], 0, side)["sound"]
+    for batch in rio.concat([ds, ds]).shuffle(seed=0).batch(3, side=side):
+        assert plain(batch) == padded_by_hand([records[abs(i)] for i in plain(batch["label"])], side=side)
+
+
+def test_a_batch_holds_no_values_but_its_own(tmp_path):
+    _, ds = written(tmp_path / "data", 17)
+    for batch in ds.batch(5):
+        for name in FEATURES.keys() - {"blob"}:
+            assert batch[name].untyped_storage().nbytes() == batch[name].nbytes
+    spans = sorted((t.data_ptr(), t.nbytes) for b in list(ds.batch(5)) for k, t in b.items() if k != "blob")
+    assert all(start + size <= after for (start, size), (after, _) in itertools.pairwise(spans))
+
+
+@mapped
+@pytest.mark.parametrize("spare", [0, 1, 79])
+def test_a_file_may_end_at_the_end_of_a_page(tmp_path, spare):
+    payloads = (example(blob=strings(bytes(size)), ids=ints(1, 2)) for size in itertools.count(mmap.PAGESIZE // 2))
+    payload = next(p for p in payloads if (len(framed([p])) + spare) % mmap.PAGESIZE == 0)
+    ds = rio.TFRecordDataset(write_payloads(tmp_path / "data", [payload]))
+    assert [plain(batch["ids"]) for batch in ds.batch(1).repeat(3).threads(0)] == [[[1, 2]]] * 3
+
+
+@mapped
+@pytest.mark.parametrize("change", ["valid", "ones", "zeros", "shifted", "cut"])
+def test_a_file_that_is_written_between_locating_and_copying_gives_nothing(tmp_path, monkeypatch, change):
+    path, locate = tmp_path / "data", decode.locate_in_maps
+    _, ds = written(path, 17, 60)
+    list(ds.batch(60))
+    old = path.read_bytes()
+    others = {"ones": b"\1" * len(old), "zeros": bytes(len(old)), "shifted": old[3:] + old[:3], "cut": old[:-1]}
+    new = others.get(change) or framed(payload_of(values_of(i, 17, salt=1)) for i in range(60))
+    assert len(new) == len(old) - (change == "cut")
+
+    def locate_and_change(*arguments):
+        located = locate(*arguments)
+        with open(path, "r+b") as file:
+            file.write(new)
+            file.truncate()
+        os.utime(path, (1, 1))
+        return located
+
+    monkeypatch.setattr(decode, "locate_in_maps", locate_and_change)
+    decoder, source = decode.Decoder(FEATURES, list(FEATURES)), ds._pipeline.source
+    assert decoder._in_place(source.index.reader.view(*source.index.ranges(np.arange(60)), 12, 4)) is None
+    with pytest.raises(rio.CorruptRecordError, match="the file has changed"):
+        list(ds.batch(60))
+
+
+@mapped
+@pytest.mark.parametrize("raw", [False, True])
+def test_many_files_are_looked_at_once_a_second_and_in_each_pass(tmp_path, monkeypatch, raw):
+    for file in range(300):
+        write_payloads(tmp_path / f"{file:03}.tfrecord", [example(x=ints(file))] * 10)
+    ds, clock, look, looked = (
+        rio.TFRecordDataset(tmp_path, raw=raw).shuffle().batch(200).threads(0),
+        [0],
+        gather._look,
+        [],
+    )
+
+    def counting(table, files, times, since, *rest):
+        looked.extend(np.unique(files[times[files] <= since]))
+        return look(table, files, times, since, *rest)
+
+    def now():
+        clock[0] += 1000
+        return 10**12 + clock[0]
+
+    monkeypatch.setattr(gather, "_look", counting)
+    monkeypatch.setattr(gather, "time", type("Time", (), {"monotonic_ns": now}))
+    list(ds)
+    looked.clear()
+    list(ds)
+    assert sorted(looked) == list(range(300))
+    items = iter(ds)
+    next(items)
+    for path in tmp_path.glob("*.tfrecord"):
+        os.utime(path, (1, 1))
+    clock[0] += 10**9
+    with pytest.raises(rio.CorruptRecordError, match="the file has changed"):
+        list(items)
