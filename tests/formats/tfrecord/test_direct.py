@@ -13,7 +13,7 @@ from torchrec_io._native import crc, guard
 from torchrec_io.formats.tfrecord import decode
 from torchrec_io.storage import gather
 
-mapped = pytest.mark.skipif(not (guard.AVAILABLE and crc.HAS_INSTRUCTION), reason="needs guarded maps")
+mapped = pytest.mark.usefixtures("_maps")
 FEATURES = {
     "label": rio.Feature("int64"),
     "pair": rio.Feature("float32", (2,)),
@@ -23,6 +23,12 @@ FEATURES = {
     "sound": rio.Feature("int16", (None,), encoding="raw"),
     "blob": rio.Feature("bytes"),
 }
+
+
+@pytest.fixture
+def _maps():
+    if not (guard.AVAILABLE and crc.HAS_INSTRUCTION and guard.arm()):
+        pytest.skip("needs guarded maps, which a process gives up once a mapped file has shrunk")
 
 
 def values_of(i, scale, salt=0):
@@ -99,7 +105,7 @@ def test_columns_that_are_renamed_or_reordered_after_decoding_are_padded_anew(tm
     for batch, at in zip(swapped, range(0, 150, 50), strict=True):
         assert plain(batch["ids"]) == padded_by_hand(rows[at : at + 50], 9, side)["ids"]
         assert plain(batch["sound"]) == padded_by_hand(rows[at : at + 50], 0, side)["sound"]
-    for batch in rio.concat([ds, ds]).shuffle(seed=0).batch(3, side=side):
+    for batch in rio.concat(ds, ds).shuffle(seed=0).batch(3, side=side):
         assert plain(batch) == padded_by_hand([records[abs(i)] for i in plain(batch["label"])], side=side)
 
 
