@@ -31,7 +31,7 @@ from ..runtime.pipeline import Pipeline
 from ..runtime.ranks import group_members
 from ..runtime.starting import Start, length_of, note_restored, own_position, own_rank, refuse_second_sharding, saved_of
 from ..runtime.steering import saved_in, state_of
-from ..sources.base import Source
+from ..sources.base import IndexPath, Source
 from ..sources.intact import without_broken_files
 from ..sources.maps import Map, Mapped
 from ..sources.naming import Enumerated, Renamed
@@ -182,9 +182,16 @@ class Dataset(IterableDataset[Any]):
 
         return to_pandas(self.source)
 
-    def save_index(self) -> list[str]:
-        """Write the index beside the data, so that other machines start without a scan. Returns the paths written."""
-        return [path for leaf in self.source.leaves() for path in leaf.save_index()]
+    def save_index(self, path: IndexPath | None = None, storage_options: Mapping[str, Any] | None = None) -> list[str]:
+        """Write the index, so that other machines start without a scan. Returns the paths written.
+
+        Args:
+            path: a file or a folder, local or a URL, which datasets then take as `index=`. By default the index goes
+                beside the data, where they find it by themselves.
+            storage_options: for fsspec, if `path` needs others than the data does.
+        """
+        leaves = {id(leaf): leaf for leaf in self.source.leaves()}.values()
+        return list(dict.fromkeys(written for leaf in leaves for written in leaf.save_index(path, storage_options)))
 
     def __repr__(self) -> str:
         from ..explore.view import as_text
