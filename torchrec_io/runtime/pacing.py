@@ -8,13 +8,10 @@ import os
 from .._support.machine import usable_cores
 from ..plan.order import Order
 
-# Seconds and bytes. Long enough to make the cost of handing over a task small, and short enough to stay in cache. A
-# direct task copies each value once, so it needs no cache. A worker hands over nothing, and pays for every page that it
-# touches for the first time.
-_TASK, _DIRECT_TASK, _WORKER_TASK = (0.001, 8 << 20), (0.003, 30 << 20), (0.0005, 1 << 20)
-_TOGETHER = (
-    4  # Each task makes the loop wait for the GIL, so it has this many steps even if it is as many times too long.
-)
+# A task's seconds, its most bytes, and the steps that it has even if they take as many times too long. It is long
+# enough to make the cost of handing it over small, and short enough to stay in cache. A direct task needs no cache, as
+# it puts each value straight into its batch. A worker hands over nothing, and pays for each page that it first touches.
+_TASK, _DIRECT_TASK, _WORKER_TASK = (0.001, 8 << 20, 1), (0.003, 30 << 20, 4), (0.0005, 1 << 20, 1)
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
 
@@ -26,12 +23,12 @@ class Pacer:
     """With `has_maps`, tasks run users' code."""
 
     def __init__(self, order: Order, has_maps: bool, threads: int | None, in_worker: bool) -> None:
-        self._record_size, self._together = order.layout.record_size, 1 if has_maps or in_worker else _TOGETHER
+        self._record_size = order.layout.record_size
         # Tasks that spanned windows would need all their files at once.
         records = min(_TASK_RECORDS, order.window / 8) if order.by_file else _TASK_RECORDS
         tasks = (_WORKER_TASK,) * 2 if in_worker else (_TASK, _TASK if has_maps else _DIRECT_TASK)
-        self._limits = [(seconds, min(size / self._record_size, records)) for seconds, size in tasks]
-        self._seconds, self._most = self._limits[0]
+        self._limits = [(seconds, min(size / self._record_size, records), steps) for seconds, size, steps in tasks]
+        self._seconds, self._most, self._together = self._limits[0]
         self.least = 1 if has_maps else min(self._most / 8, 32)
         self._records, self._task_bytes, self._step_seconds, self._timed = self.least, 1.0, math.inf, 0
         self._chosen = _chosen_threads(in_worker) if threads is None else threads
@@ -43,7 +40,7 @@ class Pacer:
         return int(max(steps, min(self._together * steps, self._together, self._most / per_step)))
 
     def note(self, records: int, steps: int, seconds: float, is_direct: bool = False) -> None:
-        self._seconds, self._most = self._limits[is_direct]
+        self._seconds, self._most, self._together = self._limits[is_direct]
         self._records = max(self.least, min(self._most, records * min(self._seconds / max(seconds, 1e-6), 4)))
         self._task_bytes = records * self._record_size
         self._step_seconds, self._timed = min(self._step_seconds, seconds / steps), self._timed + 1
