@@ -13,14 +13,14 @@ from ..errors import Place
 from ..features import Feature
 from ..plan.far import block_bytes
 from ..plan.order import Access, Layout
-from ..plan.streams import FILE_BITS
 from ..sources.base import Fetcher, Origin, Source, digest
-from ..storage.growing import GrowingIndex
+from ..storage.growing import FILE_BITS, GrowingIndex
 
 if TYPE_CHECKING:
     from .files import FileSource
 
-_SAMPLED_RECORDS, _SAMPLED_BYTES = 4096, 8 << 20
+_SAMPLES = (4096, 1 << 19), (16, 8 << 20)  # So many records, unless that is over so many bytes.
+_AVERAGED = 1024
 _LEAST_EXTENT = 4096
 
 
@@ -44,7 +44,8 @@ class Streamed(Origin):
     def _start(self) -> FileSource:
         """The first records, which are the same whatever is in the cache."""
         first = self._stored.remade(sampled=1)
-        count = min(_SAMPLED_RECORDS, int(_SAMPLED_BYTES / first.layout.record_size))
+        size = first.layout.record_size
+        count = int(max(min(records, most / size) for records, most in _SAMPLES))
         start = first if count <= len(first) else self._stored.remade(sampled=count)
         if not len(start):
             raise ValueError(f"a stream needs records, and {len(self.files)} file(s) have none")
@@ -88,14 +89,14 @@ class Streamed(Origin):
     def sizes(self) -> np.ndarray:
         return np.array([file.size for file in self.files], np.int64)
 
-    @property
+    @lazy
     def record_size(self) -> float:
-        return self._start.index.ranges(np.arange(len(self._start)))[2].mean()
+        return int(self._start.index.ranges(np.arange(len(self._start)))[2].sum()) / len(self._start)
 
     @property
     def sample(self) -> np.ndarray:
-        """The numbers of some records that surely exist."""
-        return np.concatenate([np.arange(n) + (file << FILE_BITS) for file, n in enumerate(self._start.index.counts)])
+        each = enumerate(self._start.index.counts)
+        return np.concatenate([np.arange(count) + (file << FILE_BITS) for file, count in each])[:_AVERAGED]
 
     def expect_window(self, size: int) -> None:
         reader = self._index.reader
