@@ -209,6 +209,8 @@ def read_blocks(
             with contextlib.closing(map_ahead(run, queue, pacer.room)) as results:
                 for blocks in results:
                     yield from blocks
+        for leaf in source.leaves():
+            leaf.confirm()
     finally:
         lookahead.end_lap(last=True)
 

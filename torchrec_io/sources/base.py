@@ -339,6 +339,9 @@ class Origin(Source):
     def compressions(self) -> Sequence[str | None]:
         return ()
 
+    def confirm(self) -> None:
+        """A pass has reached its end. Raise if what it was given can no longer be trusted."""
+
     def save_index(self, path: IndexPath | None = None, storage_options: Mapping[str, Any] | None = None) -> list[str]:
         """Write the index at `path`, or else beside the files, and return the paths written."""
         raise ValueError("this format has no index to save")

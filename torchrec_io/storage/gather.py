@@ -35,6 +35,7 @@ from .._native.memory import (
     load64,
     prefetch_range,
     set_item,
+    store8,
     with_slack,
 )
 from .._support.machine import usable_memory
@@ -108,7 +109,7 @@ class _Checks:
     """
 
     def __init__(self, files: int) -> None:
-        self._looked = np.zeros(files, np.int64)
+        self._looked, self._owed = np.zeros(files, np.int64), np.zeros(files, np.uint8)
         self._spent = self._lap = 0
 
     def new_lap(self) -> None:
@@ -121,9 +122,16 @@ class _Checks:
         spent = max(self._spent, now - _SECOND) + min(len(files), len(self._looked)) * _SECOND // _SPARE_LOOKS
         if spent <= now:
             self._spent, since = spent, now
-        if not _any_due(files, self._looked, since):
+        if not _any_due(files, self._looked, self._owed, since):
             return guard.arm()
         return _look(table, files, self._looked, since, now, np.empty(_STATX, np.uint8))
+
+    def doubtful(self, table: np.ndarray) -> list[int]:
+        """Look at the files that were read since their last look, and list them unless all are unchanged."""
+        files, now = np.flatnonzero(self._owed), time.monotonic_ns()
+        self._owed[files] = 0
+        is_fine = not len(files) or _look(table, files, self._looked, now, now, np.empty(_STATX, np.uint8))
+        return [] if is_fine else files.tolist()
 
 
 class Reader:
@@ -355,6 +363,12 @@ class Reader:
             self._read_ahead.stop()
             self.extents.stop()
 
+    def confirm(self) -> None:
+        """Raise if a file has changed since reads that no look has followed. One that is gone kept its map."""
+        for file in self._checks.doubtful(self._table.reshape(-1)):
+            if not self.staged[file] and os.path.exists(self._files[file].path):
+                self._files[file].check_unchanged()
+
     def restage(self, file: int) -> bool:
         """Replace a file's plain copy, in case the copy is what is damaged. Says whether it has one."""
         if self.extents.distrust(file):
@@ -452,14 +466,15 @@ def _is_unchanged(table: I64, file: int, work: U8Out) -> bool:
 
 
 @gil_kernel
-def _any_due(files: I64, looked: I64, since: int) -> bool:
+def _any_due(files: I64, looked: I64, owed: U8Out, since: int) -> bool:
+    """Those that are not due are marked as `owed` a look."""
     due = False
-    for file in range(len(looked) if len(looked) < len(files) else 0):
-        due |= looked[file] <= since
-    for i in range(len(files) if due or len(looked) >= len(files) else 0):
-        if looked[files[i]] <= since:
-            return True
-    return False
+    for i in range(len(files)):
+        if item(looked, item(files, i)) <= since:
+            due = True
+        else:
+            store8(owed, item(files, i), 1)
+    return due
 
 
 @kernel

@@ -178,11 +178,24 @@ def test_many_files_are_looked_at_once_a_second_and_in_each_pass(tmp_path, monke
     list(ds)
     looked.clear()
     list(ds)
-    assert sorted(looked) == list(range(300))
+    assert (set(looked), max(np.bincount(looked))) == (set(range(300)), 2)
     items = iter(ds)
     next(items)
     for path in tmp_path.glob("*.tfrecord"):
         os.utime(path, (1, 1))
     clock[0] += 10**9
+    with pytest.raises(rio.CorruptRecordError, match="the file has changed"):
+        list(items)
+
+
+@mapped
+def test_a_rewrite_within_the_last_second_of_a_pass_raises_at_its_end(tmp_path, monkeypatch):
+    path = write_payloads(tmp_path / "data", [example(x=ints(1))] * 1000)
+    monkeypatch.setattr(gather, "_SECOND", 10**10)
+    monkeypatch.setattr(gather, "_SPARE_LOOKS", 0.5)
+    items = iter(rio.TFRecordDataset(path).batch(10).threads(0))
+    list(itertools.islice(items, 20))
+    write_payloads(path, [example(x=ints(2))] * 1000)
+    os.utime(path, (1, 1))
     with pytest.raises(rio.CorruptRecordError, match="the file has changed"):
         list(items)

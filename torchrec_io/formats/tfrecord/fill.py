@@ -130,7 +130,7 @@ class Targets:
         if layout != _FIXED:
             return self._add_padded(query, form, name) if layout == _PADDED else self._add_objects(query)
         empty, shape, dtype = self._empty, feature.shape, feature.numpy_dtype
-        arrays = [empty((rows, *shape), dtype) for rows in self._rows]  # type: ignore[misc]
+        arrays = [empty((rows, *shape), dtype) for rows in self._rows]
         self._table += _FIXED, kind, size, len(self._arrays), 0, 0, 0, 0, 0, 0, 0, 0
         self._arrays += arrays
         return Placed.of(arrays, self._batching, name) if self._batching else Column(arrays[0])
@@ -152,7 +152,7 @@ class Targets:
         if limit is not None or padding.multiple_of > 1:
             widths = np.asarray(padding.width(name, widths), np.int64)
         empty, inner = self._empty, feature.shape[1:]
-        arrays = [empty((rows, width, *inner), dtype) for rows, width in zip(self._rows, widths.tolist())]  # type: ignore[misc]
+        arrays = [empty((rows, width, *inner), dtype) for rows, width in zip(self._rows, widths.tolist())]
         left = padding.side == "left"
         self._table += _PADDED, kind, size, len(self._arrays), 0, id(lengths), id(widths), 0, word, left, 0, 0
         self._arrays += arrays

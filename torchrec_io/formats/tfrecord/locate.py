@@ -123,7 +123,13 @@ def copy_and_locate(view: View, keys: Keys) -> Located | None:
     return _at_once(buffer, records, keys, view.addresses, _NONE)
 
 
-def _at_once(buffer: np.ndarray, records: Any, keys: Keys, origins: np.ndarray, seals: np.ndarray) -> Located | None:
+def _at_once(
+    buffer: np.ndarray,
+    records: tuple[int, int, np.ndarray, np.ndarray],
+    keys: Keys,
+    origins: np.ndarray,
+    seals: np.ndarray,
+) -> Located | None:
     count, queries = len(records[2]), len(keys.queries)
     spans, totals, status, table = _outputs(count, keys)
     wanted = keys.text, keys.bounds, keys.query_of, False

@@ -190,6 +190,10 @@ class TFRecordSource(ExampleSource):
     def undecoded(self) -> Source | None:
         return TFRecordSource(self.files, None, self.skip_damaged) if self.gives_examples else None
 
+    def confirm(self) -> None:
+        if "index" in vars(self):
+            self.index.reader.confirm()
+
     def _decode_with(self, decoder: Decoder, ids: np.ndarray) -> Columns:
         return decoder.from_maps(self.index, ids) or decoder(self._payloads(ids))
 
