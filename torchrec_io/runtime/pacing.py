@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import time
 
 from .._support.machine import usable_cores
 from ..plan.order import Order
@@ -12,6 +13,8 @@ from ..plan.order import Order
 # enough to make the cost of handing it over small, and short enough to stay in cache. A direct task needs no cache, as
 # it puts each value straight into its batch. A worker hands over nothing, and pays for each page that it first touches.
 _TASK, _DIRECT_TASK, _WORKER_TASK = (0.001, 8 << 20, 1), (0.003, 30 << 20, 4), (0.0005, 1 << 20, 1)
+# Where all cores read and the loop waits, long tasks would make glibc give pages back and fault them in again.
+_BUSY_TASK = 0.002, 16 << 20, 2
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
 
@@ -26,13 +29,14 @@ class Pacer:
         self._record_size = order.layout.record_size
         # Tasks that spanned windows would need all their files at once.
         records = min(_TASK_RECORDS, order.window / 8) if order.by_file else _TASK_RECORDS
-        tasks = (_WORKER_TASK,) * 2 if in_worker else (_TASK, _TASK if has_maps else _DIRECT_TASK)
+        tasks = (_WORKER_TASK,) * 3 if in_worker else (_TASK,) * 3 if has_maps else (_TASK, _DIRECT_TASK, _BUSY_TASK)
         self._limits = [(seconds, min(size / self._record_size, records), steps) for seconds, size, steps in tasks]
         self._seconds, self._most, self._together = self._limits[0]
         self.least = 1 if has_maps else min(self._most / 8, 32)
         self._records, self._task_bytes, self._step_seconds, self._timed = self.least, 1.0, math.inf, 0
         self._chosen = _chosen_threads(in_worker) if threads is None else threads
         self._cores = usable_cores() if self._chosen is None else 0
+        self._noted = math.inf
 
     def steps(self, per_step: float) -> int:
         """The steps for the next task, if each has this many records."""
@@ -40,7 +44,9 @@ class Pacer:
         return int(max(steps, min(self._together * steps, self._together, self._most / per_step)))
 
     def note(self, records: int, steps: int, seconds: float, is_direct: bool = False) -> None:
-        self._seconds, self._most, self._together = self._limits[is_direct]
+        before, self._noted = self._noted, time.perf_counter()
+        is_busy = 1 < self._cores <= _FEWEST_THREADS and self._noted - before < 1.2 * seconds
+        self._seconds, self._most, self._together = self._limits[is_direct * (1 + is_busy)]
         self._records = max(self.least, min(self._most, records * min(self._seconds / max(seconds, 1e-6), 4)))
         self._task_bytes = records * self._record_size
         self._step_seconds, self._timed = min(self._step_seconds, seconds / steps), self._timed + 1

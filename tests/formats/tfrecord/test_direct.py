@@ -109,6 +109,30 @@ def test_columns_that_are_renamed_or_reordered_after_decoding_are_padded_anew(tm
         assert plain(batch) == padded_by_hand([records[abs(i)] for i in plain(batch["label"])], side=side)
 
 
+@pytest.mark.parametrize("odd", [None, "missing", "long", "damaged"])
+def test_fixed_shapes_are_read_a_few_records_at_a_time(tmp_path, odd):
+    features = {"a": rio.Feature("int64", default=7), "b": rio.Feature("float32"), "c": rio.Feature("int64", (2,))}
+    features["d"] = rio.Feature("uint8", (300,), encoding="raw")
+    rows = [{"a": (-i) ** 3, "b": i / 4, "c": [i, -i], "d": [i % 256] * 300} for i in range(2500)]
+    stored = [{"d": strings(bytes(r["d"])), "a": ints(r["a"]), "b": floats(r["b"]), "c": ints(*r["c"])} for r in rows]
+    if odd == "missing":
+        del stored[2222]["a"]
+        rows[2222]["a"] = 7
+    if odd == "long":
+        stored[2222]["other"] = strings(bytes(300_000))
+    payloads = [example(**record) for record in stored]
+    data = bytearray(framed(payloads))
+    data[len(framed(payloads[:2222])) + 100] ^= odd == "damaged"
+    (tmp_path / "data").write_bytes(data)
+    batches = rio.TFRecordDataset(tmp_path / "data", features).batch(1100)
+    if odd == "damaged":
+        with pytest.raises(rio.CorruptRecordError, match="record 2222"):
+            list(batches)
+    else:
+        expected = [{name: [row[name] for row in rows[at : at + 1100]] for name in features} for at in (0, 1100, 2200)]
+        assert plain(list(batches)) == expected
+
+
 def test_a_batch_holds_no_values_but_its_own(tmp_path):
     _, ds = written(tmp_path / "data", 17)
     for batch in ds.batch(5):

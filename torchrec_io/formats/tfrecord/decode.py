@@ -54,6 +54,8 @@ class Decoder:
         self._keys = Keys.for_names(list(self._queries))
         self._shape_names = set(shapes)
         self._forms = list(map(direct_form, self._features))
+        fixed = {name: form for name, form in zip(self._queries, self._forms) if form and form.is_fixed}
+        self._fixed = fixed if len(fixed) == len(self._forms) else {}
         self._uses_maps = HAS_INSTRUCTION
         self._skips_copy = all(
             form or not (feature.is_text or feature.encoding) for form, feature in zip(self._forms, self._features)
@@ -65,8 +67,7 @@ class Decoder:
 
     def _decode(self, located: Located, payloads: Blobs) -> Columns:
         for forms in (self._forms, [None] * len(self._forms)):  # `conform` tells what is wrong, or fills in a default.
-            targets = Targets(located)
-            parsed, floats = self._lay_out(targets, forms)
+            targets, parsed, floats = self._lay_out(located, forms)
             row, query = targets.fill(
                 address_of(located.buffer), len(located.buffer), payloads.starts, payloads.stops, _NONE
             )
@@ -83,6 +84,10 @@ class Decoder:
             if columns := self._in_place(view):
                 return columns if view.is_sound() else None
             self._skips_copy = False  # Other records are likely to be as unusual.
+        elif fixed := self._fixed:
+            if columns := Targets.read_fixed(view, self._keys, fixed):
+                return columns if view.is_sound() else None
+            self._fixed = {}
         if not (located := copy_and_locate(view, self._keys)):
             self._uses_maps = False
             return None
@@ -95,15 +100,17 @@ class Decoder:
         """
         if located := locate_in_maps(view, self._keys, seals := np.empty(len(view.ends), np.int64)):
             with contextlib.suppress(RowError):
-                parsed, floats = self._lay_out(targets := Targets(located), self._forms)
+                targets, parsed, floats = self._lay_out(located, self._forms)
                 if not targets.has_ranges and targets.fill(0, ALL_MEMORY, view.addresses, view.ends, seals)[0] < 0:
                     return self._finish(parsed, floats, located, None)
         return None
 
-    def _lay_out(self, targets: Targets, forms: Sequence[Form | None]) -> tuple[list[Column], dict[int, np.ndarray]]:
+    def _lay_out(
+        self, located: Located, forms: Sequence[Form | None]
+    ) -> tuple[Targets, list[Column], dict[int, np.ndarray]]:
         """A column for each query, yet to be filled, and the floats of those that have integers too."""
-        located, parsed, floats = targets.located, list[Column](), dict[int, np.ndarray]()
-        count = len(located.spans)
+        count, parsed, floats = len(located.spans), list[Column](), dict[int, np.ndarray]()
+        targets = Targets(count, located.spans)
         for (name, query), total, form in zip(self._queries.items(), located.totals.tolist(), forms):
             if form and (column := targets.add_direct(query, total, form, name)) is not None:
                 parsed.append(column)
@@ -121,7 +128,7 @@ class Decoder:
             offsets = [np.empty(count + 1, np.int64), *([np.empty(steps + 1, np.int64)] if flags & IN_LISTS else ())]
             targets.add_flat(kind, size, values, floats.get(query, values), *offsets)
             parsed.append(Column(values if values.ndim == 1 else Blobs(located.buffer, *values), tuple(offsets)))
-        return parsed, floats
+        return targets, parsed, floats
 
     def _finish(
         self, parsed: list[Column], floats: dict[int, np.ndarray], located: Located, payloads: Blobs | None

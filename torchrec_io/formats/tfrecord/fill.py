@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._native.jit import I64, U8, I64Out, U8Out, gil_kernel, helper, kernel
 from ..._native.memory import (
+    SLACK,
     address,
     bytes_at,
     clear,
@@ -28,15 +30,17 @@ from ..._native.memory import (
 )
 from ..._native.wire import field_size, read_field, read_varints, short_varint
 from ...columns.blobs import blank_bytes
-from ...columns.column import Column
+from ...columns.column import Column, Columns
 from ...columns.memory import allocator
 from ...columns.padding import fill_of
 from ...columns.placed import Placed, upcoming
 from ...features import Feature
-from .framing import BLOCK_BYTES, BLOCK_RECORDS, HEADER, is_intact
+from ...storage.gather import View
+from .framing import BLOCK_BYTES, BLOCK_RECORDS, FOOTER, HEADER, is_intact
 from .locate import (
     ANY_KIND,
     BYTES,
+    COLUMNS,
     FLAGS,
     FLOAT,
     IN_CONTEXT,
@@ -47,10 +51,12 @@ from .locate import (
     MIN_COUNT,
     MIN_WIDTH,
     PRESENT,
-    Located,
+    Keys,
     count_values,
     like_steps,
+    locate_records,
     open_feature,
+    outputs_for,
 )
 
 # How a query's values are laid out. All but `_FLAT` are final, and take the content of a record's one bytes value.
@@ -69,7 +75,7 @@ _LAYOUT, _KIND, _SIZE, _VALUES, _FLOATS, _ROWS, _STEPS, _STEP_COUNT, _PAD, _LEFT
 
 LARGE = 2048
 """Smaller records are copied together sooner than they are visited twice in their maps."""
-_FEW, _SHORT_ROW = 4, 8 << 10
+_FEW, _SHORT_ROW, _SCRATCH = 4, 8 << 10, 192 << 10
 _LONGEST_BYTES = 32 << 20  # `Blobs` asks for huge pages from here on.
 
 
@@ -80,6 +86,10 @@ class Form(NamedTuple):
     kind: int
     size: int
     feature: Feature
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.layout == _FIXED
 
 
 def direct_form(feature: Feature) -> Form | None:
@@ -99,14 +109,13 @@ def direct_form(feature: Feature) -> Form | None:
 class Targets:
     """Where the values of each query are to go. Queries are added in order, and the caller keeps their columns."""
 
-    def __init__(self, located: Located) -> None:
-        self.located, self._count, self.has_ranges = located, len(located.spans), False
+    def __init__(self, count: int, spans: np.ndarray) -> None:
+        self._count, self.has_ranges = count, False
         hint = upcoming.get()
         self._batching = hint if hint and hint.edges[-1] == self._count > 0 else None
         self._edges = self._batching.edges if self._batching else np.array([0, self._count])
-        edges = self._edges.tolist()
-        self._rows = [stop - first for first, stop in itertools.pairwise(edges)]
-        self._spans, self._empty = located.spans.reshape(-1), allocator.get()
+        self._rows = [stop - first for first, stop in itertools.pairwise(self._edges.tolist())]
+        self._spans, self._queries, self._empty = spans.reshape(-1), spans.shape[1], allocator.get()
         self._table, self._arrays, self._held = list[int](), list[np.ndarray](), list[np.ndarray]()
 
     def add_flat(self, kind: int, size: int, values: np.ndarray, floats: np.ndarray, *offsets: np.ndarray) -> None:
@@ -117,7 +126,7 @@ class Targets:
 
     def add_direct(self, query: int, total: list[int], form: Form, name: str) -> Column | None:
         """The final column, unless the records are not all stored as `form` expects."""
-        layout, kind, size, feature = form
+        layout, kind, _, feature = form
         each = 1 if kind == BYTES else feature.unit
         is_even = total[PRESENT] == self._count and total[MIN_COUNT] == total[MAX_COUNT] == each
         if total[FLAGS] == IN_CONTEXT | kind:
@@ -129,6 +138,10 @@ class Targets:
             return None
         if layout != _FIXED:
             return self._add_padded(query, form, name) if layout == _PADDED else self._add_objects(query)
+        return self.add_fixed(form, name)
+
+    def add_fixed(self, form: Form, name: str) -> Column:
+        _, kind, size, feature = form
         empty, shape, dtype = self._empty, feature.shape, feature.numpy_dtype
         arrays = [empty((rows, *shape), dtype) for rows in self._rows]
         self._table += _FIXED, kind, size, len(self._arrays), 0, 0, 0, 0, 0, 0, 0, 0
@@ -174,14 +187,28 @@ class Targets:
             np.empty(self._count + 1, np.int64),
             np.empty(len(self._rows), np.int64),
         )
-        return *found, _measure(self._spans, query, len(self.located.totals), kind == BYTES, unit, self._edges, *found)
+        return *found, _measure(self._spans, query, self._queries, kind == BYTES, unit, self._edges, *found)
 
     def fill(self, base: int, size: int, starts: np.ndarray, stops: np.ndarray, seals: np.ndarray) -> tuple[int, int]:
         """Copy from the buffer at `base`, and check any payloads that have `seals`. Returns what `_fill` does."""
-        if self._batching and (len(seals) or size < LARGE * self._count):
+        listed = self._listed(len(seals) > 0 or size < LARGE * self._count)
+        return _fill(base, size, self._spans, self._edges, *listed, starts, stops, seals)
+
+    def _listed(self, may_be_direct: bool) -> tuple[np.ndarray, np.ndarray]:
+        if self._batching and may_be_direct:
             self._batching.is_direct = _FLAT not in self._table[_LAYOUT::_COLUMNS]
-        table, arrays = np.array(self._table, np.int64), np.fromiter(map(id, self._arrays), np.int64, len(self._arrays))
-        return _fill(base, size, self._spans, self._edges, table, arrays, starts, stops, seals)
+        return np.array(self._table, np.int64), np.fromiter(map(id, self._arrays), np.int64, len(self._arrays))
+
+    @classmethod
+    def read_fixed(cls, view: View, keys: Keys, forms: Mapping[str, Form]) -> Columns | None:
+        """Features of fixed shapes, whose arrays can be made before any record is seen. None for any misfit."""
+        targets = cls(len(view.starts), np.empty((0, len(forms)), np.int64))
+        columns = {name: targets.add_fixed(form, name) for name, form in forms.items()}
+        spans, totals, status, table = outputs_for(min(len(view.starts), _SCRATCH // 16 // len(forms) + 1), keys)
+        records, wanted = (view.addresses, view.starts, view.stops), (keys.text, keys.bounds, keys.query_of)
+        work = np.empty(_SCRATCH, np.uint8), spans, totals, status, table
+        listed = targets._listed(True)
+        return columns if _read_fixed(*records, *wanted, *work, targets._edges, *listed) else None
 
 
 @gil_kernel
@@ -332,6 +359,30 @@ def _fill_block(
     return -1
 
 
+@helper
+def _fill_queries(
+    buffer: U8, spans: I64, first: int, stop: int, targets: I64Out, arrays: I64, batch: int, row: int
+) -> tuple[int, int]:
+    """Copy each query in turn of some records, the first of which is this row of this batch."""
+    queries = len(targets) // _COLUMNS
+    for query in range(queries):
+        target = targets[query * _COLUMNS : (query + 1) * _COLUMNS]
+        layout, kind, room, span = target[_LAYOUT], target[_KIND], target[_SIZE], 2 * (first * queries + query)
+        if layout == _PADDED:
+            room *= item(bytes_at(data_of(target[_STEPS]), 8 * batch + 8), batch)
+        if layout == _FIXED or layout == _PADDED:
+            to = data_of(arrays[target[_VALUES] + batch]) + room * row
+        else:
+            to = data_of(target[_VALUES])
+        if layout == _FIXED and kind != BYTES and room == (4 if kind == FLOAT else 8):
+            if _copy_scalars(buffer, spans, span, 2 * queries, kind == FLOAT, bytes_at(to, room * (stop - first))):
+                continue
+        wrong = _fill_block(buffer, spans, span, 2 * queries, first, stop, target, to, room)
+        if wrong >= 0:
+            return wrong, query
+    return -1, -1
+
+
 @kernel
 def _fill(
     base: int, size: int, spans: I64, edges: I64, targets: I64Out, arrays: I64, starts: I64, stops: I64, seals: I64
@@ -356,26 +407,71 @@ def _fill(
                     stops[stop - 1], stops[min(2 * stop - first, len(stops)) - 1] if not len(seals) else 0, 64
                 ):
                     prefetch(base + at)
-            for query in range(queries):
-                target = targets[query * _COLUMNS : (query + 1) * _COLUMNS]
-                layout, kind, room, span = target[_LAYOUT], target[_KIND], target[_SIZE], 2 * (first * queries + query)
-                if layout == _PADDED:
-                    room *= item(bytes_at(data_of(target[_STEPS]), 8 * len(edges)), batch)
-                if layout == _FIXED or layout == _PADDED:
-                    to = data_of(arrays[target[_VALUES] + batch]) + room * (first - edges[batch])
-                else:
-                    to = data_of(target[_VALUES])
-                if layout == _FIXED and kind != BYTES and room == (4 if kind == FLOAT else 8):
-                    if _copy_scalars(
-                        buffer, spans, span, 2 * queries, kind == FLOAT, bytes_at(to, room * (stop - first))
-                    ):
-                        continue
-                wrong = _fill_block(buffer, spans, span, 2 * queries, first, stop, target, to, room)
-                if wrong >= 0:
-                    return wrong, query
+            wrong, query = _fill_queries(buffer, spans, first, stop, targets, arrays, batch, first - edges[batch])
+            if wrong >= 0:
+                return wrong, query
             for record in range(first, stop if len(seals) else first):
                 later = min(record + stop - first, len(seals) - 1)  # It will be in the next block.
                 prefetch_range(starts[later] - HEADER, stops[later])
                 if not is_intact(buffer, starts[record], stops[record], seals[record], starts[later] + 1024):
                     return record, 0
     return -1, -1
+
+
+@kernel
+def _read_fixed(
+    origins: I64,
+    starts: I64,
+    stops: I64,
+    text: U8,
+    bounds: I64,
+    query_of: I64,
+    scratch: U8Out,
+    spans: I64Out,
+    totals: I64Out,
+    status: I64Out,
+    table: I64Out,
+    edges: I64,
+    targets: I64Out,
+    arrays: I64,
+) -> bool:
+    """Copy, check, locate and fill a few records at a time, in the same scratch space. False for any misfit."""
+    none = status[:0]
+    for batch in range(len(edges) - 1):
+        stop = edges[batch]
+        while stop < edges[batch + 1]:
+            first, before = stop, starts[stop] - HEADER
+            while stop < min(first + len(status), edges[batch + 1]) and stops[stop] - before + FOOTER + SLACK <= len(
+                scratch
+            ):
+                stop += 1
+            count, base, size = stop - first, address(scratch, 0, 0) - before, before + len(scratch)
+            if not count:
+                return False
+            _, faults = locate_records(
+                base,
+                size,
+                starts[first:stop],
+                stops[first:stop],
+                text,
+                bounds,
+                query_of,
+                False,
+                table,
+                spans,
+                totals,
+                status,
+                origins[first:stop],
+                none,
+            )
+            for query in range(len(targets) // _COLUMNS):
+                kind, total = targets[query * _COLUMNS + _KIND], totals[query * COLUMNS :]
+                each = 1 if kind == BYTES else targets[query * _COLUMNS + _SIZE] // (4 if kind == FLOAT else 8)
+                is_even = total[PRESENT] == count and total[MIN_COUNT] == each and total[MAX_COUNT] == each
+                if faults or total[FLAGS] != IN_CONTEXT | kind or not is_even:
+                    return False
+            for at in range(0, count, BLOCK_RECORDS):
+                end, row = min(at + BLOCK_RECORDS, count), first + at - edges[batch]
+                if _fill_queries(bytes_at(base, size), spans, at, end, targets, arrays, batch, row)[0] >= 0:
+                    return False
+    return True

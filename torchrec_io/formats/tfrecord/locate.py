@@ -94,7 +94,7 @@ class Located(NamedTuple):
 def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Located:
     """Find the keys in every payload, or in those before the first that has another key. Raises `RowError`."""
     count, queries = len(payloads), len(keys.queries)
-    spans, totals, status, table = _outputs(count, keys)
+    spans, totals, status, table = outputs_for(count, keys)
     wanted = keys.text, keys.bounds, keys.query_of, stop_at_unknown
     for rewritten in (False, True):
         records = address_of(payloads.buffer), len(payloads.buffer), payloads.starts, payloads.stops
@@ -131,14 +131,14 @@ def _at_once(
     seals: np.ndarray,
 ) -> Located | None:
     count, queries = len(records[2]), len(keys.queries)
-    spans, totals, status, table = _outputs(count, keys)
+    spans, totals, status, table = outputs_for(count, keys)
     wanted = keys.text, keys.bounds, keys.query_of, False
     if _locate(*records, *wanted, table, spans, totals, status, origins, seals)[1]:
         return None
     return Located(buffer, spans.reshape(count, queries, 2), totals.reshape(queries, COLUMNS))
 
 
-def _outputs(count: int, keys: Keys) -> list[np.ndarray]:
+def outputs_for(count: int, keys: Keys) -> list[np.ndarray]:
     sizes = count * len(keys.queries) * 2, len(keys.queries) * COLUMNS, count, 16 << len(keys.bounds).bit_length()
     return [np.empty(size, np.int64) for size in sizes]
 
@@ -333,8 +333,8 @@ def _prefetch_keys(starts: I64, stops: I64, spans: I64, queries: int, first: int
             prefetch(min(guess, stops[record]))
 
 
-@kernel
-def _locate(
+@helper
+def locate_records(
     base: int,
     size: int,
     starts: I64,
@@ -412,3 +412,6 @@ def _locate(
         status[record] = fault
         faults += fault != _FINE
     return len(starts), faults
+
+
+_locate = kernel(locate_records.py_func)  # type: ignore[attr-defined]
