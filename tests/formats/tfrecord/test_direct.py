@@ -10,7 +10,12 @@ from support import example, floats, framed, ints, plain, strings, write_payload
 
 import torchrec_io as rio
 from torchrec_io._native import crc, guard
+from torchrec_io._native.memory import with_slack
+from torchrec_io.columns.blobs import Blobs
+from torchrec_io.errors import RowError
 from torchrec_io.formats.tfrecord import decode
+from torchrec_io.formats.tfrecord.locate import Keys
+from torchrec_io.formats.tfrecord.locate import locate as locate_all
 from torchrec_io.storage import gather
 
 mapped = pytest.mark.usefixtures("_maps")
@@ -131,6 +136,27 @@ def test_fixed_shapes_are_read_a_few_records_at_a_time(tmp_path, odd):
     else:
         expected = [{name: [row[name] for row in rows[at : at + 1100]] for name in features} for at in (0, 1100, 2200)]
         assert plain(list(batches)) == expected
+
+
+@pytest.mark.parametrize("size", [1, 7, 8, 9, 16, 17, 23, 24, 25])
+def test_an_entry_that_is_nearly_that_of_the_first_record_is_read_as_it_is_alone(size):
+    key = "abcdefghijklmnopqrstuvwxyz"[:size]
+    keys = Keys.for_names([key, "other"])
+
+    def last_of(*payloads):
+        blobs = Blobs.of(list(payloads))
+        try:
+            found = locate_all(Blobs(with_slack(blobs.buffer.tobytes()), blobs.starts, blobs.stops), keys)
+        except RowError as error:
+            return error.cause
+        return [(a & 0xFF, b, found.buffer[a >> 8 :][: b >> 32].tobytes()) for a, b in found.spans[-1].tolist()]
+
+    values = [ints(5), ints(300), ints(1 << 55), ints(1 << 56), ints(-1), ints(1, 2), ints(), floats(1), floats(1, 2)]
+    for first, value in itertools.product([ints(5), floats(2)], values):
+        first, second = example(**{key: first}, other=ints(1)), example(**{key: value}, other=ints(1))
+        for at, bit in [(0, 0), *itertools.product(range(len(second)), (1, 8, 128))]:
+            changed = second[:at] + bytes([second[at] ^ bit]) + second[at + 1 :]
+            assert last_of(first, changed) == last_of(changed)
 
 
 def test_a_batch_holds_no_values_but_its_own(tmp_path):

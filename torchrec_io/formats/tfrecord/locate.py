@@ -26,6 +26,7 @@ from ..._native.memory import (
     prefetch,
     set_item,
     shift_right,
+    trailing_zeros,
     with_slack,
 )
 from ..._native.wire import FIELD_1, FIELD_2, FIELD_3, count_varints, read_field
@@ -50,6 +51,7 @@ ALL_MEMORY = 1 << 55
 """The size of a buffer at address 0, in which offsets are addresses."""
 _NONE = np.empty(0, np.int64)
 _PREFETCHED, _GUESSED = 16, 4
+_PATTERN = 8  # The words that `_learn` notes for each entry of the first record.
 
 SECTION_SUFFIXES = ("@context", "@feature_lists")
 """Added to a name to pick one of two features that share it."""
@@ -139,7 +141,7 @@ def _at_once(
 
 
 def outputs_for(count: int, keys: Keys) -> list[np.ndarray]:
-    sizes = count * len(keys.queries) * 2, len(keys.queries) * COLUMNS, count, 16 << len(keys.bounds).bit_length()
+    sizes = count * len(keys.queries) * 2, len(keys.queries) * COLUMNS, count, 32 << len(keys.bounds).bit_length()
     return [np.empty(size, np.int64) for size in sizes]
 
 
@@ -321,6 +323,34 @@ def _count_steps(buffer: U8, at: int, end: int, totals: I64Out, total: int) -> t
 
 
 @helper
+def _learn(text: U8, key: int, size: int, found: int, patterns: I64Out, at: int) -> None:
+    """Note that the first record has one number under this key. Others are likely to, in the same place."""
+    if 0 < size <= 24:
+        mask, last = shift_right(-1, max(64 - 8 * size, 0)), max(size - 8, 0)
+        patterns[at], patterns[at + 1], patterns[at + 2], patterns[at + 3] = size, mask, last, found
+        for word in range(3):
+            patterns[at + 4 + word] = load64(text, key + (word * last >> 1)) & mask
+        patterns[at + 7] = FIELD_1 << 32 | (FIELD_2 if found & FLOAT else FIELD_3) << 16 | FIELD_2 | 2 << 24 | 4 << 8
+
+
+@helper
+def _match(buffer: U8, at: int, end: int, patterns: I64, pattern: int) -> tuple[int, int, int, int]:
+    """The query, flags, start and size of the number in the entry at `at`. The size is 0 unless it fits the pattern."""
+    key, mask = item(patterns, pattern), item(patterns, pattern + 1)
+    last, found = item(patterns, pattern + 2), item(patterns, pattern + 3)
+    head, start = load32(buffer, at), at + key + 10
+    size = (head >> 8 & 0xFF) - key - 8
+    wrong = head & 0xFFFF00FF ^ (key << 24 | FIELD_1 << 16 | FIELD_1)
+    for word in range(3):
+        wrong |= load64(buffer, at + 4 + (word * last >> 1)) & mask ^ item(patterns, pattern + 4 + word)
+    # After the key come three tags, each with a size that grows with the number's.
+    wrong |= load64(buffer, at + 4 + key) & 0xFFFFFFFFFFFF ^ (item(patterns, pattern + 7) + size * 0x010001000100)
+    length = 4 if found & FLOAT else (trailing_zeros(~load64(buffer, start) & ~0x7F7F7F7F7F7F7F7F) >> 3) + 1
+    fits = (wrong == 0) & (size == length) & (size <= 8) & (start + size <= end)
+    return found >> 8, found & 0xFF, start, size * fits
+
+
+@helper
 def _prefetch_keys(starts: I64, stops: I64, spans: I64, queries: int, first: int, stop: int) -> None:
     """Ask for the ends of some mapped records, and for where the record before them had its first features."""
     for record in range(first, stop):
@@ -355,7 +385,9 @@ def locate_records(
     With `origins`, records are first copied from those addresses and checked. With `seals`, they lie in maps.
     """
     buffer, ahead = bytes_at(base, size), 0
+    table, patterns = table[: len(table) >> 1], table[len(table) >> 1 :]
     _fill_table(text, bounds, table)
+    clear(patterns, 0, 8 * len(patterns))
     queries, faults = len(totals) // COLUMNS, 0
     for i in range(len(totals)):
         column = i % COLUMNS
@@ -373,13 +405,24 @@ def locate_records(
             seals[record] = load32(buffer, stops[record])
         row = 2 * queries * record
         clear(spans, 8 * row, 16 * queries)
-        at, fault = starts[record], _FINE
+        at, fault, pattern = starts[record], _FINE, -_PATTERN
         while at < stops[record] and not fault:
             section, stop, at = read_field(buffer, at, stops[record])
             if section != FIELD_1 and section != FIELD_2:
                 fault = _REWRITE
             is_list = section == FIELD_2
             while stop < at and not fault:
+                pattern += _PATTERN
+                if pattern < len(patterns) and item(patterns, pattern) and not is_list:
+                    query, flags, start, used = _match(buffer, stop, at, patterns, pattern)
+                    span, total = row + 2 * query, query * COLUMNS
+                    if used and not item(spans, span):  # The first record has settled the other totals.
+                        set_item(spans, span, start << 8 | flags)
+                        set_item(spans, span + 1, used << 32 | 1)
+                        set_item(totals, total + PRESENT, item(totals, total + PRESENT) + 1)
+                        set_item(totals, total + VALUES, item(totals, total + VALUES) + 1)
+                        stop = start + used
+                        continue
                 key_start, key_stop, start, stop = _open_entry(buffer, stop, at)
                 if key_start < 0:
                     fault = _REWRITE
@@ -407,6 +450,8 @@ def locate_records(
                 set_item(totals, total + PRESENT, item(totals, total + PRESENT) + 1)
                 set_item(totals, total + VALUES, item(totals, total + VALUES) + count)
                 _widen(totals, total + MIN_COUNT, count)
+                if not record and count == 1 and not flags & (BYTES | IN_LISTS) and pattern < len(patterns):
+                    _learn(text, bounds[key], bounds[key + 1] - bounds[key], query << 8 | flags, patterns, pattern)
         if fault == _UNKNOWN_KEY:
             return record, faults
         status[record] = fault
