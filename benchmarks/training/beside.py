@@ -50,13 +50,14 @@ def _gil(name: str) -> list[str]:
         done = subprocess.run(command, env=environments.variables(), capture_output=True, text=True)
         if not (stacks.exists() and report.exists()):
             return [name, f"py-spy failed: {done.stderr[-200:]!r}", "", ""]
-        reader, reading, count = map(float, report.read_text().split())
+        reader, count = map(int, report.read_text().split())
         held = stacks.read_text().splitlines()
     ours, loop = (
         sum(int(line.rpartition(" ")[2]) for line in held if mark in line) / _SAMPLES_A_SECOND
-        for mark in (f"thread ({reader:.0f})", "_sampled (")
+        for mark in (f"thread ({reader})", "_sampled (")
     )
-    return [name, f"{ours / reading:.1%}", f"{loop / reading:.1%}", f"{(ours + loop) / count * 1e6:.0f} µs"]
+    shares = [f"{seconds / _SAMPLED_SECONDS:.1%}" for seconds in (ours, loop)]
+    return [name, *shares, f"{(ours + loop) / count * 1e6:.0f} µs"]
 
 
 def _sampled(fed: Iterator[object]) -> int:
@@ -68,11 +69,9 @@ def _read_for_py_spy(name: str, report: str) -> None:
     drain(batches(name).threads(0))
     fed = iter(batches(name).threads(1).repeat())
     drain(itertools.islice(fed, 64))
-    began = time.process_time() - time.thread_time()
     count = _sampled(fed)
-    reading = time.process_time() - time.thread_time() - began
     reader = next(thread for thread in threading.enumerate() if thread.name == "torchrec_io")
-    Path(report).write_text(f"{reader.native_id} {reading} {count}")
+    Path(report).write_text(f"{reader.native_id} {count}")
 
 
 def peers() -> None:

@@ -83,6 +83,10 @@ class Streamed(Origin):
     def load(self, ids: np.ndarray, names: Sequence[str]) -> Columns:
         return self._reading.load(ids, names)
 
+    def confirm(self) -> None:
+        if "_reading" in vars(self):
+            self._reading.confirm()
+
     # What the plan asks.
 
     @lazy
