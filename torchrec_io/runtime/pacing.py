@@ -12,9 +12,9 @@ from ..plan.order import Order
 # A task's seconds, its most bytes, and the steps that it has even if they take as many times too long. It is long
 # enough to make the cost of handing it over small, and short enough to stay in cache. A direct task needs no cache, as
 # it puts each value straight into its batch. A worker hands over nothing, and pays for each page that it first touches.
-_TASK, _DIRECT_TASK, _WORKER_TASK = (0.001, 8 << 20, 1), (0.003, 30 << 20, 4), (0.0005, 1 << 20, 1)
+_TASK, _DIRECT_TASK, _WORKER_TASK = (0.001, 8 << 20, 1), (0.003, 30 << 20, 8), (0.0005, 1 << 20, 1)
 # Where all cores read and the loop waits, long tasks would make glibc give pages back and fault them in again.
-_BUSY_TASK = 0.002, 16 << 20, 2
+_BUSY_TASK = 0.002, 16 << 20, 4
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
 
