@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from .._support.threads import map_ahead
+from ..columns.placed import hinting
 from ..plan.plan import Turns, Work
 from ..plan.position import Position
 from ..plan.steps import Share
@@ -23,8 +24,6 @@ from .agreement import Agreement
 from .lookahead import Lookahead
 from .pacing import Pacer
 from .pipeline import FromColumns, Make, Pipeline
-
-_STEPS_TO_A_DEVICE = 8
 
 
 class Block(NamedTuple):
@@ -153,10 +152,9 @@ def read_blocks(
     start: Position,
     share: Share,
     turns: Turns,
-    finish: Callable[[list[Any]], list[Any]] | None = None,
     rows: FromColumns | None = None,
 ) -> Blocks:
-    """One worker's part of a pass. `finish` runs on items in the thread that made them.
+    """One worker's part of a pass.
 
     If `rows` is given, it makes the items from the records' columns and their count.
     """
@@ -170,15 +168,13 @@ def read_blocks(
     if repeated and turns.worker == 0 and share.tail == "repeat":
         _warn_of_repeats(repeated, share, pipeline.has_records)
     waits, kept = pipeline.waits, Kept()
-    in_worker, together = get_worker_info() is not None, _STEPS_TO_A_DEVICE if finish else 1
-    pacer = Pacer(plan.order, pipeline.has_maps and not waits, pipeline.threads, in_worker, together)
+    pacer = Pacer(plan.order, pipeline.has_maps and not waits, pipeline.threads, get_worker_info() is not None)
 
     def made(make: Make, first: int, stop: int) -> list[Any]:
         try:
-            items = make(first, stop)
+            return make(first, stop)
         except StopIteration as error:  # It would end the user's loop as if the pass were complete.
             raise RuntimeError("a map raised StopIteration") from error
-        return finish(items) if finish else items
 
     def prepare(work: Work) -> Iterator[Block]:
         make, count, after = pipeline.stage(work, kept, rows), len(work.steps), work.after
@@ -195,10 +191,11 @@ def read_blocks(
     def run(work: Work) -> Iterator[Block]:
         began = time.thread_time()
         try:
-            blocks = prepare(work)
+            with hinting(batching := pipeline.batching(work)):
+                blocks = prepare(work)
         except Exception as error:
             return step_by_step(work, error)
-        pacer.note(len(work.ids), len(work.steps), time.thread_time() - began)
+        pacer.note(len(work.ids), len(work.steps), time.thread_time() - began, bool(batching and batching.is_direct))
         return blocks
 
     lookahead = Lookahead(source, plan, start, share, turns.workers)
@@ -212,6 +209,8 @@ def read_blocks(
             with contextlib.closing(map_ahead(run, queue, pacer.room)) as results:
                 for blocks in results:
                     yield from blocks
+        for leaf in source.leaves():
+            leaf.confirm()
     finally:
         lookahead.end_lap(last=True)
 

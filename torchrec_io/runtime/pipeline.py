@@ -17,6 +17,7 @@ from .._support.lazy import lazy, without_lazy
 from ..collate import PLAIN, PadCollate
 from ..columns.column import Column, Columns, ranges, side_name, to_records
 from ..columns.packing import cumulative_lengths, pack_rows
+from ..columns.placed import Batching
 from ..errors import RowError, SchemaError, printable
 from ..features import Feature
 from ..plan.order import Layout
@@ -176,6 +177,12 @@ class Pipeline:
             "budget_padding": by_length or None,
             "tail": self.tail,
         }
+
+    def batching(self, work: Work) -> Batching | None:
+        """How the records of these steps become batches, if they are likely to be padded just as they are read."""
+        if not self.collate or self.listed or self.source.has_maps or self.settings.packing:
+            return None
+        return Batching(work.bounds, self.collate.padding)
 
     def stage(self, work: Work, kept: Kept, rows: FromColumns | None = None) -> Make:
         """Do all for these steps that needs no code of users'. `rows` makes the items from columns, if it is given."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -29,9 +30,12 @@ from .._native.memory import (
     c_function,
     clear,
     copy,
+    item,
     load32,
     load64,
-    prefetch,
+    prefetch_range,
+    set_item,
+    store8,
     with_slack,
 )
 from .._support.machine import usable_memory
@@ -52,6 +56,7 @@ _MAX_MAPPED_FILES = 16384
 # Data stays mapped if it takes at most this share of memory. If not, its pages are dropped each time so much is read.
 _KEPT_SHARE, _MAX_RESIDENT = 0.25, 2 << 30
 _PREFETCHED = 8
+_SECOND, _SPARE_LOOKS = 10**9, 128
 _WORTH_OVERLAPPING = 4096
 _STATX = 256  # The bytes at the start of a kernel's work space that `statx` fills.
 _REQUEST_COST, _JOINED_GAP = 64 << 10, 16 << 10  # In bytes.
@@ -83,6 +88,52 @@ class Checksums(NamedTuple):
 NO_CHECKSUMS = Checksums(0, 0, np.empty(0, np.int64))
 
 
+class View(NamedTuple):
+    """Ranges in guarded maps. What was read from them counts only if `is_sound` says so afterwards.
+
+    `addresses` and `ends` are where they lie. `starts` and `stops` are where they would lie in a copy of `size` bytes.
+    """
+
+    addresses: np.ndarray
+    ends: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    size: int
+    is_sound: Callable[[], bool]
+
+
+class _Checks:
+    """When to look whether mapped files with checksums have changed, which on a network is a round trip for each.
+
+    Each is looked at once a second and in each lap, and after every read for as long as that makes few looks.
+    """
+
+    def __init__(self, files: int) -> None:
+        self._looked, self._owed = np.zeros(files, np.int64), np.zeros(files, np.uint8)
+        self._spent = self._lap = 0
+
+    def new_lap(self) -> None:
+        self._lap = time.monotonic_ns()
+
+    def passed(self, table: np.ndarray, files: np.ndarray) -> bool:
+        """Whether no map has faulted, and those of the files that are due are unchanged. Ask after reading."""
+        now = time.monotonic_ns()
+        since = max(now - _SECOND, self._lap)
+        spent = max(self._spent, now - _SECOND) + min(len(files), len(self._looked)) * _SECOND // _SPARE_LOOKS
+        if spent <= now:
+            self._spent, since = spent, now
+        if not _any_due(files, self._looked, self._owed, since):
+            return guard.arm()
+        return _look(table, files, self._looked, since, now, np.empty(_STATX, np.uint8))
+
+    def doubtful(self, table: np.ndarray) -> list[int]:
+        """Look at the files that were read since their last look, and list them unless all are unchanged."""
+        files, now = np.flatnonzero(self._owed), time.monotonic_ns()
+        self._owed[files] = 0
+        is_fine = not len(files) or _look(table, files, self._looked, now, now, np.empty(_STATX, np.uint8))
+        return [] if is_fine else files.tolist()
+
+
 class Reader:
     """Files, with the compression and plain size of each. Thread-safe.
 
@@ -110,6 +161,7 @@ class Reader:
         self._requested, self._maps_extents = 0, False
         self._read_ahead = ReadAhead(len(files), self._local_path)
         self._table = np.zeros((len(files), _COLUMNS), np.int64)
+        self._checks = _Checks(len(files))
         self._paths: dict[tuple[int, str], np.ndarray] = {}
         self._maps: dict[int, tuple[Any, np.ndarray]] = {}
         self._resident, self._is_large = 0, sum(sizes) > max(_MAX_RESIDENT, _KEPT_SHARE * usable_memory())
@@ -145,7 +197,9 @@ class Reader:
         work = np.empty(_STATX + len(self._table), np.uint8)
         buffer = np.empty(total + SLACK, np.uint8)
         if self._mapped and maps is self._maps and guard.arm():
-            if _copy_mapped(table, files, starts, bounds, buffer, work, *checksums):
+            has_checksums = len(checksums.out) > 0
+            copied = _copy_mapped(table, files, starts, bounds, buffer, work[:0] if has_checksums else work, *checksums)
+            if copied and (not has_checksums or self._checks.passed(table, files)):
                 self._count_resident(total)
                 return Blobs(buffer, bounds[:-1], bounds[1:])
             checksums.out.fill(-1)
@@ -162,6 +216,28 @@ class Reader:
             self._copies.refuse_thrashing(file, files)
             self._prepare_all(chosen)
         return Blobs(buffer, bounds[:-1], bounds[1:])
+
+    @property
+    def has_maps(self) -> bool:
+        return bool(self._mapped and self._maps)
+
+    def view(self, files: np.ndarray, starts: np.ndarray, sizes: np.ndarray, front: int, back: int) -> View | None:
+        """The addresses of ranges, less `front` and `back` bytes, if all are mapped. Only for data with checksums."""
+        maps, table = self._maps, self._table.reshape(-1)
+        if not (self.has_maps and guard.arm()):
+            return None
+        addresses, ends, firsts, stops = found = np.empty((4, len(files)), np.int64)
+        total = _find_in_maps(table, files, starts, sizes, front, back, found.reshape(-1))
+        if total < 0 or maps is not self._maps:
+            return None
+
+        def is_sound(maps: Any = maps) -> bool:  # It keeps the maps alive.
+            if self._copies.size:
+                self._copies.note_read(files, total)
+            self._count_resident(total)
+            return self._checks.passed(table, files)
+
+        return View(addresses, ends, firsts, stops, total, is_sound)
 
     def _is_worth_requesting(self, files: np.ndarray, sizes: np.ndarray) -> bool:
         """Ranges that nothing announced are asked for one by one, until that has cost a part of what copies would."""
@@ -284,9 +360,16 @@ class Reader:
     def end_lap(self, last: bool) -> None:
         """The reader has been once round the data. After the last lap, nothing more is brought in."""
         self._copies.end_lap(last)
+        self._checks.new_lap()
         if last:
             self._read_ahead.stop()
             self.extents.stop()
+
+    def confirm(self) -> None:
+        """Raise if a file has changed since reads that no look has followed. One that is gone kept its map."""
+        for file in self._checks.doubtful(self._table.reshape(-1)):
+            if not self.staged[file] and os.path.exists(self._files[file].path):
+                self._files[file].check_unchanged()
 
     def restage(self, file: int) -> bool:
         """Replace a file's plain copy, in case the copy is what is damaged. Says whether it has one."""
@@ -384,10 +467,51 @@ def _is_unchanged(table: I64, file: int, work: U8Out) -> bool:
     return load64(work, 40) == table[row + _SIZE] and table[row + _MODIFIED] == modified
 
 
+@gil_kernel
+def _any_due(files: I64, looked: I64, owed: U8Out, since: int) -> bool:
+    """Those that are not due are marked as `owed` a look."""
+    due = False
+    for i in range(len(files)):
+        if item(looked, item(files, i)) <= since:
+            due = True
+        else:
+            store8(owed, item(files, i), 1)
+    return due
+
+
+@kernel
+def _look(table: I64, files: I64, looked: I64Out, since: int, now: int, work: U8Out) -> bool:
+    for file in files:
+        if looked[file] <= since:
+            if not _is_unchanged(table, file, work):
+                looked[file] = 0
+                return False
+            looked[file] = now + 1
+    return not has_faulted()
+
+
+@gil_kernel
+def _find_in_maps(table: I64, files: I64, starts: I64, sizes: I64, front: int, back: int, found: I64Out) -> int:
+    """Fill in the four arrays of a `View`, and return its size or -1."""
+    total, count = 0, len(files)
+    for i in range(len(files)):
+        row, start, size = item(files, i) * _COLUMNS, item(starts, i), item(sizes, i)
+        mapped = item(table, row + _MAP) if item(table, row + _PATH) else 0
+        if not mapped or start < 0 or size < front + back or start + size > item(table, row + _SIZE):
+            return -1
+        set_item(found, i, mapped + start + front)
+        set_item(found, count + i, mapped + start + size - back)
+        set_item(found, 2 * count + i, total + front)
+        set_item(found, 3 * count + i, total + size - back)
+        total += size
+    return total
+
+
 @kernel
 def _copy_mapped(
     table: I64, files: I64, starts: I64, bounds: I64, out: U8Out, work: U8Out, front: int, back: int, crcs: I64Out
 ) -> bool:
+    """Without `work`, which needs a byte for each file, it is left to the caller to see that they are unchanged."""
     seen = work[_STATX:]
     clear(seen, 0, len(seen))
     ahead = 0
@@ -395,13 +519,13 @@ def _copy_mapped(
         # Random reads wait on memory, so ask early for the start of the next few ranges.
         while ahead < min(i + _PREFETCHED, len(files)):
             source = table[files[ahead] * _COLUMNS + _MAP] + starts[ahead]
-            for line in range(source & -64, source + min(bounds[ahead + 1] - bounds[ahead], 1024), 64):
-                prefetch(line)
+            prefetch_range(source, source + bounds[ahead + 1] - bounds[ahead])
             ahead += 1
         row, size = files[i] * _COLUMNS, bounds[i + 1] - bounds[i]
         if not table[row + _MAP] or starts[i] < 0 or size < 0 or starts[i] + size > table[row + _SIZE]:
             return False
-        seen[files[i]] = 1
+        if len(seen):
+            seen[files[i]] = 1
         copy(out, bounds[i], bytes_at(table[row + _MAP], table[row + _SIZE]), starts[i], size)
         if len(crcs) and size >= _WORTH_OVERLAPPING:
             after = min(i + 1, len(files) - 1)

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from ...columns.blobs import Blobs
+from ...columns.column import Columns
 from ...errors import CorruptRecordError, Place, RowError
 from ...features import Feature, FeatureSpec, Request
 from ...sources.base import IndexPath, Source
@@ -18,6 +19,7 @@ from ...storage.growing import GrowingIndex, Walk
 from ...storage.index import FileScan
 from ...storage.paths import DataFile, Files
 from . import framing
+from .decode import Decoder
 from .examples import ExampleSource, request_for
 from .finding import find_tfrecords
 from .given import GivenIndexes
@@ -187,6 +189,13 @@ class TFRecordSource(ExampleSource):
 
     def undecoded(self) -> Source | None:
         return TFRecordSource(self.files, None, self.skip_damaged) if self.gives_examples else None
+
+    def confirm(self) -> None:
+        if "index" in vars(self):
+            self.index.reader.confirm()
+
+    def _decode_with(self, decoder: Decoder, ids: np.ndarray) -> Columns:
+        return decoder.from_maps(self.index, ids) or decoder(self._payloads(ids))
 
     def _payloads(self, ids: np.ndarray) -> Blobs:
         if not self._given:
