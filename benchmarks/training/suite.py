@@ -13,6 +13,7 @@ import numpy as np
 import torchrec_io as rio
 from torchrec_io.plan.order import Layout
 from torchrec_io.plan.plan import Plan, Position, Settings, Turns
+from torchrec_io.plan.settings import Facts
 from torchrec_io.plan.steps import Share
 
 from ..harness import generated
@@ -43,12 +44,12 @@ def resume() -> None:
 
 
 def plan() -> None:
-    class Facts:
+    class Huge(Facts):
         def layouts(self) -> list[Layout]:
             return [Layout(np.full(10_000, 200_000), np.full(10_000, 100 << 20))]
 
     def first_step() -> None:
-        next(Plan(Settings(shuffled=True, batch_size=256), Facts()).walk(Position(), Share(1000, 1024), Turns()))
+        next(Plan(Settings(shuffled=True, batch_size=256), Huge()).walk(Position(), Share(1000, 1024), Turns()))
 
     first = seconds(first_step, 1)
     tracemalloc.start()

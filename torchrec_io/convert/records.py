@@ -196,7 +196,7 @@ def _with_features(given: Input) -> tuple[Input, dict[str, Feature]]:
         return given, dict(reader.source.features)
     tasks, ahead = itertools.tee(given.tasks)
     if type(reader) is Records:
-        ahead = itertools.chain([block_of(0, 1)], ahead)  # type: ignore[assignment]
+        ahead = itertools.chain([block_of(0, 1)], ahead)
     each = map(reader.read, ahead if reader.has_same_keys else itertools.islice(ahead, _HELD_CHUNKS))
     found = Guesses.first(Guesses.of(columns, reader.known(columns), "float64") for columns in each)
     features = {name: guess.feature for name, guess in found.items()}

@@ -51,7 +51,7 @@ class Lookahead:
         }
         self._blocks: list[set[int]] = [set(), set()]  # Those announced lately, and those before them.
         self._lock, self._scout = threading.Lock(), Background(1)
-        self._lately = self._scouted = 0
+        self._lately = self._scouted = self._done = 0
 
     def announced(self, works: Iterator[Work], first: float) -> Iterator[Work]:
         """The same steps, each after the fetchers have heard of it, except those of the `first` records.
@@ -77,7 +77,7 @@ class Lookahead:
         most = min(most, self._records / _PARTS / self._workers) if any(self._grids) else most
         reach *= not (all(self._grids) or self._plan.settings.streams)
         parts = (part for work in works for part in work.cut(lambda per_step: int(most / per_step)))
-        waiting, ahead, in_lap, done, sample = collections.deque[Work](), 0, 0, 0, self._sample()
+        waiting, ahead, in_lap, sample = collections.deque[Work](), 0, 0, self._sample()
         while True:
             for part in itertools.islice(parts, 2 if ahead < reach else 0 if waiting else 1):
                 self._announce_files(part.ids)
@@ -86,8 +86,8 @@ class Lookahead:
             if not waiting:
                 return
             self._announce_blocks((part := waiting.popleft()).ids)
-            done += len(part.ids) * self._workers
-            if sample and self._scouted < (stop := done + int(_LEAD * self._records)):
+            self._done += len(part.ids) * self._workers
+            if sample and self._scouted < (stop := self._done + int(_LEAD * self._records)):
                 self._scout.submit(self._explore, *sample, stop)
             yield part
             ahead, in_lap = ahead - len(part.ids), in_lap + len(part.ids)
@@ -111,7 +111,8 @@ class Lookahead:
         """Reading will meet any fault again, and raise it in its place."""
         while self._scouted < stop and not self._scout.stopped and (work := next(works, None)):
             self._scouted += len(work.ids) * every
-            self._announce_blocks(work.ids)
+            if self._scouted > self._done:  # A scout that has fallen behind would have old blocks fetched again.
+                self._announce_blocks(work.ids)
 
     def _parts(self, ids: np.ndarray) -> Iterator[tuple[Grid | None, int, np.ndarray]]:
         if len(self._grids) == 1 or not any(self._grids):

@@ -143,7 +143,7 @@ class Inflater:
         data = [point.window + point.held for point in points if point.stored]
         arrays = {str(n): np.frombuffer(each + bytes(-len(each) % 8), np.int64) for n, each in enumerate(data)}
         # In a tiny cache, the points of many small files would push out their data.
-        is_worth_it = cache.limit() >= _ROOMY or 16 * self._plain > cache.limit()
+        is_worth_it = cache.limit() >= _ROOMY or 4 * self._file.size > cache.limit()
         if note and self._stream and is_worth_it:
             with contextlib.suppress(BlockingIOError), cache.lock(self._path), cache.writing(self._path) as out:
                 write_arrays(out, note, arrays)
