@@ -158,10 +158,10 @@ class _Lane:
     def _slice(self, window: _Window) -> tuple[list[int], int]:
         """The files that a window reads, and the byte up to which it does. A lane's first windows are small."""
         files = self._sets(window.lap)[0][window.files]
-        eighths = 8 * (window.number + 1)
+        sixteenths = 16 * (window.number + 1)
         if not window.lap and not window.files:
-            eighths = 1 << window.number if window.number < 3 else eighths - 24
-        return files, -(-self._window_bytes * eighths // (8 * len(files)))
+            sixteenths = 1 << window.number if window.number < 4 else sixteenths - 64
+        return files, -(-self._window_bytes * sixteenths // (16 * len(files)))
 
     def _read(self, window: _Window) -> tuple[np.ndarray, np.ndarray, int, bool]:
         """The first record and the bounds of each slice, the step between records, and whether the files are done."""
