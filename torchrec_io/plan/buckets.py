@@ -7,6 +7,7 @@ neighbours in the list, so all ranks have about the same work.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -34,13 +35,8 @@ def sort_into_buckets(
     """Sort each region's records, costliest first. Gives them with each bucket's size, row limit and region."""
     found: dict[str, list[np.ndarray]] = {"members": [], "sizes": [], "rows": [], "regions": []}
     for region, members in enumerate(regions):
-        cost, rows = np.zeros(len(members)), np.full(len(members), np.iinfo(np.int64).max)
-        for name, limit in budget.limits:
-            tokens = lengths(name, members)  # They are floats if a stored number stands for the length.
-            tokens = np.where(tokens > 0, tokens, 1)
-            fitting = (limit // tokens).clip(max=1 << 53).astype(np.int64)
-            cost, rows = np.maximum(cost, tokens / limit), np.minimum(rows, fitting)
-        buckets = _GRADES.searchsorted(cost).astype(np.int16)
+        each = [_graded(lengths(name, members), limit) for name, limit in budget.limits]
+        buckets, rows = functools.reduce(lambda a, b: (np.maximum(a[0], b[0]), np.minimum(a[1], b[1])), each)
         order = np.argsort(-buckets, kind="stable")
         starts = np.flatnonzero(np.diff(buckets[order], prepend=-1))
         found["members"].append(members[order])
@@ -48,6 +44,15 @@ def sort_into_buckets(
         found["rows"].append(np.minimum.reduceat(rows[order], starts).clip(1) if len(starts) else starts)
         found["regions"].append(np.full(len(starts), region))
     return {name: np.concatenate(parts) for name, parts in found.items()}
+
+
+def _graded(tokens: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each record's bucket, and how many like it fit in a batch. Stored numbers come as floats."""
+    if tokens.dtype.kind == "i" and (most := int(tokens.max(initial=0))) < len(tokens) // 2:
+        buckets, rows = _graded(np.arange(most + 1), limit)
+        return buckets.take(tokens), rows.take(tokens)
+    tokens = np.where(tokens > 0, tokens, 1)
+    return _GRADES.searchsorted(tokens / limit).astype(np.int16), (limit // tokens).clip(max=1 << 53).astype(np.int64)
 
 
 # Products round the same on every machine, which logarithms do not.

@@ -213,12 +213,14 @@ def _scattered(places: np.ndarray, start: int, stop: int, block: int, key: int) 
     strata = min(_STRATA, count)
     order = ((np.arange(strata) * 40503 + key % 65536) % 65536).argsort()  # Steps of the golden ratio.
     bounds = offsets_of(count // strata + (order < count % strata))
-    blocks = places // block - first
+    blocks = (places >> block.bit_length() - 1) - first
     low, high = np.clip([blocks.min(initial=count), blocks.max(initial=0)], 0, count - 1).tolist()
     is_few = high - low < len(places)
     numbers, slots = np.divmod(np.arange(low, high + 1) if is_few else blocks.clip(low, high), strata)
     moved = permute_within(bounds[order.argsort()[slots]] + numbers, bounds, key)
-    moved = moved[blocks.clip(low, high) - low] if is_few else moved
+    if is_few:  # What lies before the first whole block or after the last one stays.
+        shifts = np.concatenate([[0], (moved - np.arange(low, high + 1)) * block, [0]])
+        return places + shifts.take(blocks - (low - 1))
     return places + (moved - blocks) * block * ((blocks >= 0) & (blocks < count))
 
 

@@ -78,10 +78,21 @@ class Found(NamedTuple):
 
 
 class Lanes:
-    """An item is `size` units. With `drops`, the units that do not make an item for every lane are left out."""
+    """An item is `size` units. With `drops`, the units that do not make an item for every lane are left out.
 
-    def __init__(self, ledger_of: Callable[[int], Ledger], count: int, size: int = 1, drops: bool = False) -> None:
+    `units` gives those of all lanes, where that takes less than working out their windows.
+    """
+
+    def __init__(
+        self,
+        ledger_of: Callable[[int], Ledger],
+        count: int,
+        size: int = 1,
+        drops: bool = False,
+        units: Callable[[], int] | None = None,
+    ) -> None:
         self._ledger_of, self.count, self._size, self._drops = ledger_of, count, size, drops
+        self._units = units
         self._ledgers: dict[int, Ledger] = {}
 
     def ledger(self, lane: int) -> Ledger:
@@ -115,7 +126,7 @@ class Lanes:
 
     @property
     def total(self) -> int:
-        return self._items(int(self._sizes.sum()))
+        return self._items(self._units() if self._units else int(self._sizes.sum()))
 
     def find(self, lane: int, items: np.ndarray) -> list[Found]:
         """The windows that hold some items of a lane's share."""

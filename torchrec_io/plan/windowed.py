@@ -26,7 +26,7 @@ from .steps import FixedSteps, Share, SplitSteps, Steps
 from .windows import Window, Windows
 
 _LAID_OUT = 3
-_COUNTED = 1 << 15
+_COUNTED, _SUMMED = 1 << 15, 1 << 19
 
 
 class _Laid(NamedTuple):
@@ -44,6 +44,7 @@ class Windowed(ABC):
     """
 
     _unit, _drops = 1, False
+    _units: Callable[[], int] | None = None
 
     def __init__(self, settings: Settings, facts: Facts, windows: Windows, redeals: bool, keeps_start: bool) -> None:
         self._settings, self._facts, self._windows = settings, facts, windows
@@ -64,7 +65,7 @@ class Windowed(ABC):
             count, window = self._windows_of(draw, lane)
             return Ledger(lambda number: self._size(window(number)), count)
 
-        return Lanes(ledger, draw.lanes, self._unit, self._drops)
+        return Lanes(ledger, draw.lanes, self._unit, self._drops, self._units)
 
     def _draw(self, at: Position) -> Draw:
         """Lanes that lend each other items must agree on them. Endless ones never do."""
@@ -176,6 +177,12 @@ class Chunks(Windowed):
         super().__init__(settings, *arguments)
         assert settings.packing
         self._packing, self._unit = settings.packing, settings.packing.size
+        self._units = None if settings.mix else functools.cache(self._all_tokens)
+
+    def _all_tokens(self) -> int:
+        count, name = self._facts.layouts()[0].count, self._packing.names[0]
+        runs = (np.arange(start, min(start + _SUMMED, count)) for start in range(0, count, _SUMMED))
+        return sum(int(self._facts.lengths(name, ids).sum()) for ids in runs) + count * (self._packing.eos is not None)
 
     def _lay_out(self, ids: np.ndarray, seats: np.ndarray) -> _Laid:
         totals = self._facts.lengths(self._packing.names[0], ids)
