@@ -11,7 +11,7 @@ import torchrec_io as rio
 
 
 def public():
-    modules = [rio.convert, rio.explore, rio.lightning, rio.mindrecord, rio.transforms]
+    modules = [rio.convert, rio.explore, rio.huggingface, rio.lightning, rio.mindrecord, rio.transforms]
     found = {name: getattr(rio, name) for name in [*rio.__all__, "zip"]}
     found.update({name: getattr(rio.formats, name) for name in ("FileScan", "FileSource", "find_files")})
     found.update({name: getattr(module, name) for module in modules for name in module.__all__})

@@ -13,6 +13,7 @@ LAYERS = [
     "mindrecord",
     "formats",
     "transforms",
+    "huggingface",
     "lightning",
     "loader",
     "dataset",
@@ -53,7 +54,7 @@ def layer(module):
 
 def test_only_the_public_api_is_at_the_top():
     found = {path.stem for path in (ROOT / "torchrec_io").glob("*.py")} - {"__init__"}
-    assert found == {"collate", "errors", "features", "lightning", "loader", "mindrecord", "transforms"}
+    assert found == {"collate", "errors", "features", "huggingface", "lightning", "loader", "mindrecord", "transforms"}
 
 
 def test_no_module_imports_one_above_it_or_itself_in_a_circle():

@@ -38,13 +38,14 @@ _HOMES = {
     "write_sequence_record": "formats.kaldi.opennmt",
     "zip": "dataset",
 }
-_MODULES = ("collate", "convert", "explore", "formats", "lightning", "mindrecord", "transforms")
+_MODULES = ("collate", "convert", "explore", "formats", "huggingface", "lightning", "mindrecord", "transforms")
 
 __all__ = [name for name in _HOMES if name != "zip"]  # A star import must not hide the builtin.
 
 if TYPE_CHECKING:
     from . import convert as convert
     from . import explore as explore
+    from . import huggingface as huggingface
     from . import lightning as lightning
     from . import mindrecord as mindrecord
     from . import transforms as transforms

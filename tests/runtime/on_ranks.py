@@ -213,6 +213,64 @@ def refuses(run):
         raise AssertionError("it ran on a fraction of the data")
 
 
+def language_models():
+    """Against one process without a Trainer: the same gradients and evaluation, and after a resume the same weights."""
+    import pretraining
+    import transformers
+
+    tokens, rank = rio.TFRecordDataset("tokens"), dist.get_rank()
+    config = transformers.GPT2Config(vocab_size=40, n_embd=8, n_layer=1, n_head=1, n_positions=32)
+
+    def model(dropout):
+        torch.manual_seed(0)
+        config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = dropout
+        return transformers.GPT2LMHeadModel(config)
+
+    def trainer(rows, folder, dropout=0.0, **options):
+        fixed = {"optim": "sgd", "learning_rate": 0.5, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+        quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_strategy": "no"}
+        sizes = {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 1}
+        arguments = transformers.TrainingArguments(folder, **fixed, **quiet, **sizes, **options)
+        return rio.huggingface.Trainer(model(dropout), arguments, train_dataset=rows)
+
+    def separately(own, records):
+        losses, count = [], 0
+        for record in records:
+            ids, mask = torch.tensor(record["ids"])[None], torch.tensor(record["completion_mask"]).bool()[None]
+            losses.append(own(ids, labels=ids.masked_fill(~mask, -100), num_items_in_batch=1).loss)
+            count += int(mask[0, 1:].sum())
+        return sum(losses) / count
+
+    few, plain = tokens.slice(0, 14), model(0.0)
+    rows = few.pack("ids", 32, labels=True)
+    assert len(rows.shard(0, 1)) == 5  # One rank gets a filler, and all is one step of accumulated gradients.
+    ours = trainer(rows.shard(tail="mask").batch(1), "exact", max_steps=1, save_strategy="no")
+    loss = separately(plain, few.head(14))
+    torch.testing.assert_close(ours.evaluate(rows)["eval_loss"], loss.item(), rtol=1e-5, atol=0)
+    ours.train()
+    loss.backward()
+    torch.optim.SGD(plain.parameters(), 0.5).step()
+    torch.testing.assert_close(ours.model.state_dict(), plain.state_dict())
+
+    parts = [tokens.slice(0, 20), tokens.slice(20)]
+    for name, rows in {
+        "packed": lambda: tokens.shuffle().pack("ids", 32, labels=True),
+        "mixed": lambda: rio.mix(parts, [3, 1], by="ids").chunk("ids", 32, eos=0, labels=True).batch(2),
+        "stream": lambda: tokens.stream().chunk("ids", 32, eos=0, labels=True).batch(2),
+    }.items():
+        unbroken = trainer(rows(), name, 0.1, max_steps=5, save_steps=1)
+        unbroken.train()
+        dist.barrier()
+        for step in (2, 3):
+            resumed = trainer(rows(), f"{name}-{rank}", 0.1, max_steps=5, save_strategy="no")
+            resumed.train(f"{name}/checkpoint-{step}")
+            torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
+
+    for steps in (2, 3):  # The second run goes on from the first.
+        example = pretraining.main("tokenizer", ["web.txt", "books.txt"], steps, width=8)
+    assert example.state.global_step == 3
+
+
 def with_hugging_face(ds):
     os.environ["ACCELERATE_USE_CPU"] = "true"
     import accelerate
@@ -236,7 +294,7 @@ def with_hugging_face(ds):
     found["sharded by Accelerate"] = [steps_of(unsharded), steps_of(unsharded)]
     with_accelerate.main("sentiment")
 
-    def train(dataset):
+    def train(dataset, kind=transformers.Trainer):
         model = Recorder()
         arguments = transformers.TrainingArguments(
             "out",
@@ -247,11 +305,14 @@ def with_hugging_face(ds):
             report_to=[],
             disable_tqdm=True,
         )
-        transformers.Trainer(model, arguments, data_collator=rio.pad_collate, train_dataset=dataset).train()
+        kind(model, arguments, data_collator=rio.pad_collate, train_dataset=dataset).train()
         return in_epochs(model.seen)
 
     found["Trainer"] = train(ds.indexed())
     refuses(lambda: train(ds.shuffle()))
+    found["our Trainer"] = train(ds.shuffle(), rio.huggingface.Trainer)
+    found["our Trainer, with batches"] = train(ds.shuffle().batch(4), rio.huggingface.Trainer)
+    language_models()
     with_trainer.main("sentiment")
     return found
 

@@ -6,9 +6,12 @@ import runpy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT, torchrun, write_numbered
+
+import torchrec_io as rio
 
 SCRIPT = ROOT / "tests/runtime/on_ranks.py"
 
@@ -20,10 +23,28 @@ def folder(tmp_path):
     return tmp_path
 
 
+def write_for_language_models(folder):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    rng = np.random.default_rng(0)
+    documents = [rng.integers(1, 40, 4 + i * 5 % 14) for i in range(70)]
+    masks = [(np.arange(len(ids)) >= i % 4).astype(np.int64) for i, ids in enumerate(documents)]
+    with rio.TFRecordWriter(folder / "tokens") as writer:
+        writer.write_batch({"ids": documents, "completion_mask": masks})
+    for name in ("web.txt", "books.txt"):
+        (folder / name).write_text("".join(" ".join(map(str, ids)) + "\n" for ids in documents * 20))
+    tokenizer = Tokenizer(models.WordLevel({str(i): i for i in range(40)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="0").save_pretrained(folder / "tokenizer")
+
+
 @pytest.mark.parametrize(
-    ("job", "world", "cases"), [("plain", 3, 4), ("with_lightning", 2, 4), ("with_hugging_face", 2, 3)]
+    ("job", "world", "cases"), [("plain", 3, 4), ("with_lightning", 2, 4), ("with_hugging_face", 2, 5)]
 )
 def test_each_record_once_an_epoch_in_step_and_in_a_new_order(folder, job, world, cases):
+    if job == "with_hugging_face":
+        write_for_language_models(folder)
     torchrun(world, SCRIPT, job, cwd=folder)
     ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world)]
     assert len(ranks[0]) == cases

@@ -17,6 +17,7 @@ from .._support.machine import usable_cores
 from ..columns.column import WHOLE, Column, Columns, from_records, objects, side_name
 from ..columns.unpadding import Unpadder
 from ..columns.values import check_yields_records, is_tensor
+from ..columns.labels import MODEL_ROWS
 from ..errors import Place, RowError, SchemaError
 from ..features import Feature
 from ..plan.plan import Settings, Turns, Work
@@ -134,9 +135,10 @@ class Steps(Records):
 
     def read(self, task: Work) -> Columns:
         pipeline = self._pipeline
-        if not pipeline.maps:
-            return from_records(pipeline._items(self.source.answer(Ask(task.ids, task.seeds, kept=Kept())), task))
         items = [item for item in pipeline.stage(task, Kept())(0, len(task.steps)) if item is not None]
+        if not pipeline.maps:
+            has_labels = pipeline.settings.packing and pipeline.settings.packing.labels
+            return from_records([{name: row[name] for name in MODEL_ROWS} for row in items] if has_labels else items)
         if pipeline.collate:
             with self.placing(task, {}):
                 items = [record for item in items for record in _unbatched(item, pipeline.collate.padding.side)]
@@ -148,7 +150,7 @@ class Steps(Records):
         if not packing or self._pipeline.maps:
             return features
         sides = [side_name(packing.names[0], suffix, self.source.features) for suffix in ("segment_ids", "positions")]
-        full = features.keys() & {*packing.names, *sides}
+        full = features.keys() & (MODEL_ROWS if packing.labels else {*packing.names, *sides})
         return {n: replace(f, shape=(packing.size, *f.shape[1:])) if n in full else f for n, f in features.items()}
 
 

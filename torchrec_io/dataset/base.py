@@ -141,8 +141,9 @@ class Dataset(IterableDataset[Any]):
         return self.source.place(int(number))
 
     def indexed(self) -> IndexedDataset:
-        """A map-style dataset over all the records, for samplers and for the Hugging Face Trainer."""
-        self._refuse_after("indexed", _ORDERING, "ds.indexed(), and leave order and batches to the DataLoader")
+        """A map-style dataset over all the records, for samplers."""
+        advice = "ds.indexed(), and leave order and batches to the DataLoader. For the Hugging Face Trainer, give"
+        self._refuse_after("indexed", _ORDERING, f"{advice} the dataset as it is to torchrec_io.huggingface.Trainer")
         return IndexedDataset(self.source)
 
     def describe(
@@ -386,28 +387,66 @@ class Dataset(IterableDataset[Any]):
         settings = replace(shuffled._pipeline.settings, laps=None, spanning=True, streams=source.is_stream)
         return self._with(source=source, parts=parts, settings=settings, is_streamed=True)
 
-    def pack(self, feature: str | Iterable[str], size: int, *, split: bool = False, pad_value: float = 0) -> Dataset:
+    def pack(
+        self,
+        feature: str | Iterable[str],
+        size: int,
+        *,
+        split: bool = False,
+        pad_value: float = 0,
+        labels: bool = False,
+        mask: str | Iterable[str] | None = None,
+    ) -> Dataset:
         """Pack the sequences of a feature `x` (or of several that are equally long) into rows of `size`.
 
         Rows gain `x_length`, `x_segment_ids` (from 1; 0 is padding), `x_positions`, and the `x_cu_seqlens` and
         `x_max_seqlen` that variable-length attention takes. Other features get an entry for each sequence. A sequence
         longer than a row raises, unless `split` lets it be cut.
+
+        Args:
+            labels: give just the arguments of a transformers causal model instead, so that `model(**batch).loss` is
+                that of the separate sequences. The data's `labels`, `completion_mask`, `assistant_masks`, `loss_mask`,
+                `prompt_mask` and `prompt_length` are honoured, and a feature that looks like another mask raises.
+            mask: with `labels`, the only features to honour. One of another name is true for the tokens to learn.
+
+        >>> batch = next(iter(ds.slice(1, 3).pack("ids", 6, labels=True).batch(1)))
+        >>> batch["input_ids"].tolist(), batch["labels"].tolist()
+        ([[1, 2, 3, 1, 2, 0]], [[-100, 2, 3, -100, 2, -100]])
         """
         self._refuse_after("pack", _BATCHING)
-        return self._set(packing=Packing(as_names(feature), whole_number(size, "size", 1), split, pad_value))
+        return self._packed(Packing(as_names(feature), whole_number(size, "size", 1), split, pad_value), labels, mask)
 
-    def chunk(self, feature: str | Iterable[str], size: int, eos: int | None = None) -> Dataset:
+    def chunk(
+        self,
+        feature: str | Iterable[str],
+        size: int,
+        eos: int | None = None,
+        *,
+        labels: bool = False,
+        mask: str | Iterable[str] | None = None,
+    ) -> Dataset:
         """Join the sequences of a feature, each followed by `eos` if that is given, and cut full rows of `size`.
 
         Rows gain the keys that `pack` gives them. After `shuffle`, the cuts fall elsewhere in each epoch. Only the end
-        of a pass is dropped, which is less than one row for each rank.
+        of a pass is dropped, which is less than one row for each rank. `labels` and `mask` are as for `pack`.
 
         >>> [row["ids"].tolist() for row in ds.slice(0, 3).chunk("ids", 4, eos=0)]
         [[1, 0, 1, 2], [0, 1, 2, 3]]
         """
         self._refuse_after("chunk", _BATCHING)
         eos = None if eos is None else whole_number(eos, "eos", None)
-        return self._set(packing=Packing(as_names(feature), whole_number(size, "size", 1), joins=True, eos=eos))
+        return self._packed(
+            Packing(as_names(feature), whole_number(size, "size", 1), joins=True, eos=eos), labels, mask
+        )
+
+    def _packed(self, packing: Packing, labels: bool, mask: str | Iterable[str] | None) -> Dataset:
+        if not isinstance(labels, bool | np.bool_):
+            raise TypeError(
+                f"labels is True or False. To choose the tokens to learn, write labels=True, mask={labels!r}"
+            )
+        if mask is not None and not labels:
+            raise ValueError("`mask` chooses the labels, so it goes with labels=True")
+        return self._set(packing=replace(packing, labels=bool(labels), masks=None if mask is None else as_names(mask)))
 
     def batch(
         self,

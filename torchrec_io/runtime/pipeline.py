@@ -10,13 +10,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
 import numpy as np
-import torch
 
 from .._support.generators import kept_generators
 from .._support.lazy import lazy, without_lazy
 from ..collate import PLAIN, PadCollate
 from ..columns.column import Column, Columns, ranges, side_name, to_records
-from ..columns.packing import cumulative_lengths, pack_rows
 from ..errors import RowError, SchemaError, printable
 from ..features import Feature
 from ..plan.order import Layout
@@ -29,6 +27,7 @@ from ..sources.base import Source, digest
 from ..sources.maps import Map, Mapped, named
 from ..sources.reading import Ask, Kept
 from ..storage.scratch import Memo
+from .packed import Packer
 from .passes import Chain
 
 FromColumns = Callable[[Columns, int], list[Any]]
@@ -179,6 +178,8 @@ class Pipeline:
 
     def stage(self, work: Work, kept: Kept, rows: FromColumns | None = None) -> Make:
         """Do all for these steps that needs no code of users'. `rows` makes the items from columns, if it is given."""
+        if self.settings.packing:
+            return self._stage_rows(work, kept)
         staged = self.source.stage(Ask(work.ids, work.seeds, kept=kept))
         if not self.source.has_maps:
             columns = staged.columns(0, len(work.ids))
@@ -196,16 +197,26 @@ class Pipeline:
 
         return make
 
+    def _stage_rows(self, work: Work, kept: Kept) -> Make:
+        assert self.settings.packing
+        collate = None if self.listed else self.collate
+        make = Packer(self.source, self.settings.packing, collate, self.tail == "mask").stage(work, kept)
+
+        def items(first: int, stop: int) -> list[Any]:
+            made, bounds = make(first, stop), work.bounds[first : stop + 1] - work.bounds[first]
+            return [made[a:b] for a, b in itertools.pairwise(bounds.tolist())] if self.listed else made
+
+        if self.source.has_maps:
+            return lambda first, stop: self._mapped(items(first, stop), work, first)
+        ready = items(0, len(work.steps))
+        return lambda first, stop: self._mapped(ready[first:stop], work, first)
+
     def _items(self, columns: Columns, work: Work) -> list[Any]:
         """The item of each step, before any map over batches."""
         features = {} if all(column.loose for column in columns.values()) else self.source.features
-        packing, padding = self.settings.packing, (self.collate or PLAIN).padding
         try:
             if self.settings.budget and self.source.has_maps and (self.source.randomness or not self.settings.streams):
                 self._check_lengths(columns, work.ids)
-            if packing and work.pieces:
-                segments = side_name(packing.names[0], "segment_ids", columns)
-                columns, features = pack_rows(named(columns, "pack"), features, work.pieces, packing, padding)
             if self.tail == "mask":
                 columns = self._marked(columns, work)
                 features = {**features, next(reversed(columns)): Feature("bool")}
@@ -217,9 +228,6 @@ class Pipeline:
             )
         except RowError as error:
             raise error.at(self.source.place(int(work.ids[error.row]))) from None
-        if packing:
-            for item in items:
-                _add_cumulative_lengths(item, packing.names[0], segments)
         return [items[a:b] for a, b in itertools.pairwise(work.bounds.tolist())] if self.listed else items
 
     def _marked(self, columns: Columns, work: Work) -> Columns:
@@ -247,13 +255,6 @@ class Pipeline:
                 if longer.any():
                     cause = "is longer than when it was measured, which would break max_tokens; a map before token"
                     raise RowError(longer.argmax(), f"{cause} batches must not change lengths at random", name)
-
-
-def _add_cumulative_lengths(item: dict[str, Any], name: str, segments: str) -> None:
-    bounds = cumulative_lengths(np.asarray(item[segments]))
-    is_batch = isinstance(item[segments], torch.Tensor)
-    item[side_name(name, "cu_seqlens", item)] = torch.from_numpy(bounds) if is_batch else bounds
-    item[side_name(name, "max_seqlen", item)] = int(np.diff(bounds).max())
 
 
 @dataclass

@@ -83,9 +83,19 @@ def refuse_second_sharding(pipeline: Pipeline) -> None:
     if stack.is_under_accelerate() and (world := share_of(pipeline).world) > 1:
         raise RuntimeError(
             f"Accelerate is sharding a dataset that shards itself, so training would see 1/{world} of the data. "
-            "Use torchrec_io.Loader(dataset) in place of the DataLoader. For the Hugging Face Trainer, pass "
-            "dataset.indexed() and data_collator=torchrec_io.pad_collate."
+            "Use torchrec_io.Loader(dataset) in place of the DataLoader. In place of the Hugging Face Trainer, use "
+            "torchrec_io.huggingface.Trainer, which takes the same arguments."
         )
+
+
+def refuse_second_batching(pipeline: Pipeline) -> None:
+    """A model's arguments hold flags and bounds that no stock `collate_fn` can join."""
+    if pipeline.settings.packing and pipeline.settings.packing.labels and not pipeline.maps:
+        if dataloader.loader_batch_size() > 1:
+            raise RuntimeError(
+                "a DataLoader cannot batch what labels=True gives. Write dataset.batch(size), with batch_size=None for "
+                "the DataLoader. In place of the Hugging Face Trainer, use torchrec_io.huggingface.Trainer."
+            )
 
 
 def own_rank() -> tuple[int, int]:
@@ -142,6 +152,8 @@ class Start:
     def blocks(self, read: Read) -> Blocks:
         pipeline, passes, progress = self._pipeline, working.up_to_date(self._passes), self.progress
         refuse_second_sharding(pipeline)
+        if not self._is_loader:
+            refuse_second_batching(pipeline)
         call = None if pipeline.workers else _single_call()
         share, visit = share_of(pipeline), None if call else working.visit()
         turns = self._turns(_is_private(pipeline))

@@ -37,6 +37,10 @@ class Kept:
                 self._size -= self._found.popitem(last=False)[1][1]
             return self._found[key][0]
 
+    def drop(self, key: Hashable) -> None:
+        with self._lock:
+            self._size -= self._found.pop(key, (None, 0))[1]
+
 
 def _size(column: Column) -> int:
     values = column.values if column.values.dtype == object else [column.values]
