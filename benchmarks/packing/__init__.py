@@ -1,0 +1,1 @@
+"""Packing and chunking tokens into rows, against Grain, and mixing by tokens."""
