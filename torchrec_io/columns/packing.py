@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from ..features import Feature, cast
 from .column import Column, Columns, concatenate, objects, offsets_of, ranges, side_name
 from .memory import empty
 from .padding import Padding
+
+_feature = functools.lru_cache(256)(Feature)  # Its checks would take a tenth of a short task.
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ def pack_rows(
 
     def add(name: str, column: Column, dtype: Any) -> None:
         shape = (None,) * len(column.offsets) or column.values.shape[1:]
-        rows[name], described[name] = column, Feature(dtype, shape)
+        rows[name], described[name] = column, _feature(dtype, shape)
 
     for name, column in columns.items():
         if name in packing.names:

@@ -171,7 +171,8 @@ def read_blocks(
         _warn_of_repeats(repeated, share, pipeline.has_records)
     waits, kept = pipeline.waits, Kept()
     in_worker, together = get_worker_info() is not None, _STEPS_TO_A_DEVICE if finish else 1
-    pacer = Pacer(plan.order, pipeline.has_maps and not waits, pipeline.threads, in_worker, together)
+    packs = bool(pipeline.settings.packing)
+    pacer = Pacer(plan.order, pipeline.has_maps and not waits, pipeline.threads, in_worker, together, packs)
 
     def made(make: Make, first: int, stop: int) -> list[Any]:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..errors import RowError, unknown_feature
 from ..features import Feature
 from ..plan.plan import Work
 from ..sources.base import Source
+from ..sources.combined import Concatenated
 from ..sources.maps import named
 from ..sources.reading import Ask, Kept
 
@@ -56,7 +57,18 @@ class Packer:
 
         names = names_to_read(source.features, self.packing) if self.packing.labels and not source.has_maps else None
         ask = Ask(ids, work.seeds, names, kept=kept)
-        staged = source.stage(ask.of(together)) if len(together) else None
+        is_apart = isinstance(source, Concatenated) and not source.has_maps
+        staged = source.stage(ask.of(together)) if len(together) and not is_apart else None
+
+        def short_parts(a: int, b: int, pieces: np.ndarray, owners: np.ndarray) -> Iterator[Part]:
+            if staged:
+                yield Part(self._prepared(staged.columns(a, b), ids[together[a:b]]), pieces, owners)
+                return
+            assert isinstance(source, Concatenated)
+            for rows, columns in source.apart(ask.of(together[a:b])):
+                places = rows.searchsorted(owners)
+                own = rows.take(places, mode="clip") == owners
+                yield Part(self._prepared(columns, ids[together[a + rows]]), pieces[own], places[own])
 
         def long_part(head: int, stop: int) -> Part:
             own, key = ask.of(slice(head, head + 1)), (Packer, int(ids[head]), int(work.seeds[head]))
@@ -67,11 +79,8 @@ class Packer:
 
         def make(first: int, stop: int) -> list[Any]:
             span = edges[[first, stop]]
-            (a, b), (c, d), parts = together.searchsorted(span), others.searchsorted(span), []
-            if staged and a < b:
-                parts.append(
-                    Part(self._prepared(staged.columns(a, b), ids[together[a:b]]), others[c:d], records[c:d] - a)
-                )
+            (a, b), (c, d) = together.searchsorted(span), others.searchsorted(span)
+            parts = list(short_parts(a, b, others[c:d], records[c:d] - a)) if a < b else []
             parts += [long_part(alone[i], stops[i]) for i in range(*alone.searchsorted(span))]
             own = work.part(first, stop)
             with source.placing_rows(own.ids):

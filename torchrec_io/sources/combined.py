@@ -117,6 +117,11 @@ class Concatenated(Derived):
             return Staged(lambda start, stop: self._joined(within(start, stop), is_ordered=True))
         return Staged(lambda start, stop: self._joined(within(start, stop)), records if self._is_loose else None)
 
+    def apart(self, ask: Ask) -> Iterator[tuple[np.ndarray, Columns]]:
+        """Each part's rows among those asked for, and their columns, for a reader that copies them anyway."""
+        for part, own, rows in self._by_part(ask.ids):
+            yield rows, self._joined([(part, rows, part.answer(ask.of(rows)._replace(ids=own)))])
+
     def _by_part(self, ids: np.ndarray) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
         """Each part that has some of the records, with its own numbers for them and their rows among `ids`."""
         for number, where in groups(owner(self._firsts, ids)):
