@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer samples, shards and resumes by index, so it gets `indexed()`.
+"""The Hugging Face Trainer, through a subclass that leaves order, batches and ranks to the dataset.
 
 python examples/with_trainer.py $(python examples/sentiment.py)
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 
 from sentiment import Model
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
 import torchrec_io as rio
 
@@ -18,12 +18,11 @@ def main(folder: str) -> None:
     arguments = TrainingArguments(
         "trainer_output",
         num_train_epochs=2,
-        per_device_train_batch_size=32,
         learning_rate=0.01,
         save_strategy="no",
         report_to=[],
     )
-    Trainer(Model(), arguments, data_collator=rio.PadCollate(ds.features), train_dataset=ds.indexed()).train()
+    rio.huggingface.Trainer(Model(), arguments, train_dataset=ds.shuffle().batch(32)).train()
 
 
 if __name__ == "__main__":

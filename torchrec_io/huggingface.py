@@ -107,9 +107,10 @@ class Trainer(transformers.Trainer):
             )
         self._sums = torch.zeros(2, device=self.args.device) if is_ours else None
         try:
-            found = super().evaluation_loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
+            with internals.still_to_prepare(self):
+                found = super().evaluation_loop(
+                    dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+                )
             if self._sums is not None and found.metrics is not None:
                 loss, count = self.accelerator.reduce(self._sums, "sum")
                 found.metrics[f"{metric_key_prefix}_loss"] = float(loss / count)

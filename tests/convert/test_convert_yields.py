@@ -175,6 +175,17 @@ def test_packed_batches_keep_their_rows_and_fillers_are_left_out(tmp_path):
     assert sorted(all_ids(TFRecordDataset(tmp_path / "masked"))) == list(range(9))
 
 
+@pytest.mark.parametrize(("row", "fill"), [([5, 0], 0), ([0], -1)])
+def test_a_batch_that_fits_either_side_is_refused_unless_another_feature_shows_the_side(row, fill, tmp_path):
+    collate = rio.PadCollate(side="left", pad_value=fill)
+    records = [{"x": row, "y": [1, 2]}, {"x": [*row, 3], "y": [1, 2, 3]}]
+    with TFRecordWriter(tmp_path / "out") as writer:
+        with pytest.raises(rio.SchemaError, match="either side"):
+            writer.write_batch(collate([{"x": record["x"]} for record in records]))
+        writer.write_batch(collate(records))
+    assert plain(list(TFRecordDataset(tmp_path / "out"))) == records
+
+
 def test_lengths_that_are_data_are_kept(tmp_path):
     own = {"x": torch.tensor([[1, 2, 3], [4, 5, 6]]), "x_length": torch.tensor([1, 2])}
     padded = {"x": torch.tensor([[1, 0], [4, 5]]), "x_length": torch.tensor([1, 2])}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -18,6 +20,18 @@ def collator(trainer: Any) -> Any:
 def argument_names(trainer: Any) -> list[str]:
     trainer._set_signature_columns_if_needed()
     return trainer._signature_columns
+
+
+@contextlib.contextmanager
+def still_to_prepare(trainer: Any) -> Iterator[None]:
+    """An evaluation marks the model as prepared, so a later `train` would leave out DDP and the ranks drift apart."""
+    model = trainer.model
+    is_new = not getattr(model, "_is_accelerate_prepared", False) and not trainer.is_in_train
+    try:
+        yield
+    finally:
+        if is_new and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+            model._is_accelerate_prepared = False
 
 
 def splits_the_model(trainer: Any) -> bool:

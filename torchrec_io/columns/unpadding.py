@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -14,6 +15,10 @@ from .values import as_array, is_tensor
 Side: TypeAlias = Literal["auto", "right", "left"]
 
 _OF_A_PACKED_BATCH = ("cu_seqlens", "max_seqlen")
+
+
+class _Unclear(Exception):
+    """A feature could be padded on either side, and the two would give other rows."""
 
 
 class Unpadder:
@@ -31,15 +36,24 @@ class Unpadder:
         keys = _Keys(batch, side != "auto")
         if not keys.are_any:
             return batch
-        columns = dict(batch)
+        columns, unclear = dict(batch), []
         for name in batch:
             if name not in columns or not isinstance(name, str):
                 continue
             if keys.find(name, "segment_ids") and keys.find(name, "cu_seqlens"):  # A packed row keeps its size.
                 for suffix in _OF_A_PACKED_BATCH:
                     columns.pop(keys.find(name, suffix, is_checked=False), None)
+                self._sides[name] = "right"
             elif length := keys.find(name, "length"):
-                self._unpad(columns, name, length, keys, side)
+                try:
+                    self._unpad(columns, name, length, keys, side)
+                except _Unclear:
+                    unclear.append((name, length))
+        for name, length in unclear:  # Batching pads all features on one side, which another may have shown.
+            shown = set(filter(None, self._sides.values()))
+            if len(shown) != 1:
+                raise RowError(0, "may be padded on either side; pass padding='right' or padding='left'", name)
+            self._unpad(columns, name, length, keys, typing.cast(Side, shown.pop()))
         for name in list(columns):
             if name in columns and (flags := keys.flags(name, "present", 1)) in columns:
                 if _count(columns[flags]) == _count(columns[name]):
@@ -109,21 +123,21 @@ class Unpadder:
     def _side(self, name: str, array: np.ndarray, lengths: np.ndarray, mask: np.ndarray | None) -> Any:
         """The side on which all that lies beyond the lengths is one value, or None if there is no such side."""
         beyond = np.arange(array.shape[1]) >= lengths[:, None]
-        fills = {}
+        sides = []
         for side, where in (("right", beyond), ("left", beyond[:, ::-1])):
             if mask is not None and np.array_equal(mask, ~where):
                 return side
-            if len(found := np.unique(array[where])) <= 1:
-                fills[side] = found.any()
-        if not fills:
+            if len(np.unique(array[where])) <= 1:
+                sides.append(side)
+        if not sides:
             return None
-        if len(fills) == 1:
-            (self._sides[name],) = fills
+        if len(sides) == 1:
+            (self._sides[name],) = sides
         if known := self._sides.get(name):
             return known
-        if all(fills.values()) and not np.array_equal(array[~beyond], array[~beyond[:, ::-1]], equal_nan=True):
-            raise RowError(0, "may be padded on either side; pass padding='right' or padding='left'", name)
-        return min(fills, key=fills.__getitem__)
+        if not np.array_equal(array[~beyond], array[~beyond[:, ::-1]], equal_nan=True):
+            raise _Unclear
+        return "right"
 
 
 class _Keys:

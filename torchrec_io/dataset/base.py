@@ -482,6 +482,8 @@ class Dataset(IterableDataset[Any]):
             raise ValueError("the dataset is batched already; call batch() once")
         if self._pipeline.maps:
             raise ValueError("map() between pack() and batch() is not supported. Write ds.pack(...).batch(...).map(fn)")
+        if side == "left" and self._pipeline.settings.packing:
+            raise ValueError("packed rows are padded on the right, so side='left' goes with neither pack() nor chunk()")
         if (size is None) == (max_tokens is None):
             raise ValueError("give batch() either a size or max_tokens")
         if max_tokens is None:

@@ -171,7 +171,7 @@ def read_blocks(
         _warn_of_repeats(repeated, share, pipeline.has_records)
     waits, kept = pipeline.waits, Kept()
     in_worker, together = get_worker_info() is not None, _STEPS_TO_A_DEVICE if finish else 1
-    packs = bool(pipeline.settings.packing)
+    packs = max(len(pipeline.parts), 1) if pipeline.settings.packing else 0
     pacer = Pacer(plan.order, pipeline.has_maps and not waits, pipeline.threads, in_worker, together, packs)
 
     def made(make: Make, first: int, stop: int) -> list[Any]:

@@ -11,7 +11,7 @@ from ..plan.order import Order
 # Long enough to make the cost of handing over a task small, and short enough to stay in cache. A worker hands over
 # nothing, and pays for every page that it touches for the first time.
 _TASK, _WORKER_TASK = (0.001, 8 << 20), (0.0005, 1 << 20)
-_PACKING_TASK = 0.01, 2 << 20  # Rows take many times the bytes of their records.
+_PACKING_TASK = 0.008, 2 << 20  # Rows take many times the bytes of their records.
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
 
@@ -22,16 +22,17 @@ _FEWEST_THREADS, _MOST_THREADS, _SECONDS_PER_THREAD = 4, 16, 0.0006
 class Pacer:
     """`together` is how many steps to put in a task even if that makes it up to so many times too long.
 
-    With `has_maps`, tasks run users' code. Tasks that pack rows have more to set up, and so take longer.
+    With `has_maps`, tasks run users' code. Tasks that pack rows have more to set up, and so take longer, the more so
+    if they do it from several datasets: `packs` is their number.
     """
 
     def __init__(
-        self, order: Order, has_maps: bool, threads: int | None, in_worker: bool, together: int = 1, packs: bool = False
+        self, order: Order, has_maps: bool, threads: int | None, in_worker: bool, together: int = 1, packs: int = 0
     ) -> None:
         self._record_size, self._together = order.layout.record_size, together
         self._seconds, most_bytes = _WORKER_TASK if in_worker else _TASK
         if packs:
-            self._seconds, most_bytes = _PACKING_TASK
+            self._seconds, most_bytes = _PACKING_TASK[0] * min(packs, 2), _PACKING_TASK[1] * min(packs, 2)
         self._most = min(most_bytes / self._record_size, _TASK_RECORDS)
         if order.by_file:  # Tasks that spanned windows would need all their files at once.
             self._most = min(self._most, order.window / 8)
