@@ -178,7 +178,7 @@ def test_packed_batches_keep_their_rows_and_fillers_are_left_out(tmp_path):
 @pytest.mark.parametrize(("row", "fill"), [([5, 0], 0), ([0], -1)])
 def test_a_batch_that_fits_either_side_is_refused_unless_another_feature_shows_the_side(row, fill, tmp_path):
     collate = rio.PadCollate(side="left", pad_value=fill)
-    records = [{"x": row, "y": [1, 2]}, {"x": [*row, 3], "y": [1, 2, 3]}]
+    records = [{"x": row, "y": [1, 2]}, {"x": [*row, 3], "y": [1, 2, 3, 4]}]
     with TFRecordWriter(tmp_path / "out") as writer:
         with pytest.raises(rio.SchemaError, match="either side"):
             writer.write_batch(collate([{"x": record["x"]} for record in records]))

@@ -51,7 +51,9 @@ def chunks(sequences, size, eos):
 @torch.no_grad()
 def assert_same_loss(model, batches, sequences):
     ours = [(model(**batch).loss, (batch["labels"] != -100).sum()) for batch in batches]
-    pairs = [[torch.tensor(np.array([part])) for part in pair] for pair in sequences if max(pair[1][1:], default=-1) >= 0]
+    pairs = [
+        [torch.tensor(np.array([part])) for part in pair] for pair in sequences if max(pair[1][1:], default=-1) >= 0
+    ]
     alone = [(model(ids, labels=labels).loss, (labels[0, 1:] != -100).sum()) for ids, labels in pairs]
     assert sum(count for _, count in ours) == sum(count for _, count in alone) > 0
     torch.testing.assert_close(*(sum(loss * count for loss, count in one) for one in (ours, alone)), rtol=1e-5, atol=0)
@@ -75,7 +77,12 @@ def test_the_loss_of_distilgpt2(stored):
         tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     except OSError:
         pytest.skip("distilgpt2 cannot be had")
-    texts = ["The river rose overnight.", "She had never seen the sea, and said so.", "Yes.", "Bread needs time to rise."]
+    texts = [
+        "The river rose overnight.",
+        "She had never seen the sea, and said so.",
+        "Yes.",
+        "Bread needs time to rise.",
+    ]
     documents, eos = tokenizer(texts)["input_ids"], tokenizer.eos_token_id
     ds, whole = stored(documents), list(zip(documents, documents))
     assert_same_loss(model, ds.pack("ids", 16, labels=True).batch(2), whole)
@@ -128,7 +135,9 @@ def test_a_mask_is_never_guessed(stored, columns, cause):
 def test_the_bounds_for_flash_attention_are_those_that_transformers_makes(stored):
     (batch,) = stored().chunk("ids", 29, labels=True).batch(2)
     segments = np.split(batch["input_ids"].flatten(), np.flatnonzero(batch["position_ids"] == 0)[1:])
-    theirs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": s.tolist()} for s in segments])
+    theirs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(
+        [{"input_ids": s.tolist()} for s in segments]
+    )
     assert batch.keys() == {*theirs, "use_cache"}
     for name, value in theirs.items():
         torch.testing.assert_close(batch[name].view(value.shape) if torch.is_tensor(value) else batch[name], value)

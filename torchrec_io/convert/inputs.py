@@ -15,9 +15,9 @@ import numpy as np
 
 from .._support.machine import usable_cores
 from ..columns.column import WHOLE, Column, Columns, from_records, objects, side_name
+from ..columns.labels import MODEL_ROWS
 from ..columns.unpadding import Unpadder
 from ..columns.values import check_yields_records, is_tensor
-from ..columns.labels import MODEL_ROWS
 from ..errors import Place, RowError, SchemaError
 from ..features import Feature
 from ..plan.plan import Settings, Turns, Work
