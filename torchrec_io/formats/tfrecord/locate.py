@@ -12,12 +12,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._native.jit import I64, U8, I64Out, helper, kernel
-from ..._native.memory import clear, item, load8, load16, load32, load64, multiply, set_item, shift_right, with_slack
+from ..._native.memory import (
+    SLACK,
+    address_of,
+    bytes_at,
+    clear,
+    item,
+    load8,
+    load16,
+    load32,
+    load64,
+    multiply,
+    prefetch,
+    set_item,
+    shift_right,
+    trailing_zeros,
+    with_slack,
+)
 from ..._native.wire import FIELD_1, FIELD_2, FIELD_3, count_varints, read_field
 from ...columns.blobs import Blobs
 from ...columns.codecs import protos
 from ...columns.column import offsets_of
 from ...errors import NotExampleError, RowError
+from ...storage.gather import View
+from .framing import copy_some
 
 # What a span holds: a mask of these. The kinds are numbered as their fields are.
 BYTES, FLOAT, INT64, IN_CONTEXT, IN_LISTS = 1, 2, 4, 8, 16
@@ -28,6 +46,12 @@ _IRREGULAR = 32
 # The columns of the totals. A count is a record's values, and a width is a step's.
 FLAGS, PRESENT, VALUES, STEPS, MIN_COUNT, MAX_COUNT, MIN_STEPS, MAX_STEPS, MIN_WIDTH, MAX_WIDTH, COLUMNS = range(11)
 UNSET = 1 << 62
+
+ALL_MEMORY = 1 << 55
+"""The size of a buffer at address 0, in which offsets are addresses."""
+_NONE = np.empty(0, np.int64)
+_PREFETCHED, _GUESSED = 16, 4
+_PATTERN = 8  # The words that `_learn` notes for each entry of the first record.
 
 SECTION_SUFFIXES = ("@context", "@feature_lists")
 """Added to a name to pick one of two features that share it."""
@@ -72,13 +96,11 @@ class Located(NamedTuple):
 def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Located:
     """Find the keys in every payload, or in those before the first that has another key. Raises `RowError`."""
     count, queries = len(payloads), len(keys.queries)
-    spans, totals = np.empty(count * queries * 2, np.int64), np.empty(queries * COLUMNS, np.int64)
-    status, table = np.empty(count, np.int64), np.empty(16 << len(keys.bounds).bit_length(), np.int64)
+    spans, totals, status, table = outputs_for(count, keys)
+    wanted = keys.text, keys.bounds, keys.query_of, stop_at_unknown
     for rewritten in (False, True):
-        records = payloads.buffer, payloads.starts, payloads.stops
-        done, faults = _locate(
-            *records, keys.text, keys.bounds, keys.query_of, stop_at_unknown, table, spans, totals, status
-        )
+        records = address_of(payloads.buffer), len(payloads.buffer), payloads.starts, payloads.stops
+        done, faults = _locate(*records, *wanted, table, spans, totals, status, _NONE, _NONE)
         if not faults:
             break
         rows = np.flatnonzero(status[:done])
@@ -86,6 +108,41 @@ def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Locate
             raise _explain(int(rows[0]), int(status[rows[0]]), payloads, keys)
         payloads = _rewritten(payloads, rows)
     return Located(payloads.buffer, spans.reshape(count, queries, 2)[:done], totals.reshape(queries, COLUMNS))
+
+
+def locate_in_maps(view: View, keys: Keys, seals: np.ndarray) -> Located | None:
+    """`locate` for unchecked payloads where they are mapped, or None unless all are canonical. Spans hold addresses.
+
+    `seals` takes the CRC that was stored after each payload before it was looked at.
+    """
+    return _at_once(keys.text[:0], (0, ALL_MEMORY, view.addresses, view.ends), keys, _NONE, seals)
+
+
+def copy_and_locate(view: View, keys: Keys) -> Located | None:
+    """Copy mapped payloads to a buffer, check them and `locate`. None unless all are intact and canonical."""
+    buffer = np.empty(view.size + SLACK, np.uint8)
+    records = address_of(buffer), len(buffer), view.starts, view.stops
+    return _at_once(buffer, records, keys, view.addresses, _NONE)
+
+
+def _at_once(
+    buffer: np.ndarray,
+    records: tuple[int, int, np.ndarray, np.ndarray],
+    keys: Keys,
+    origins: np.ndarray,
+    seals: np.ndarray,
+) -> Located | None:
+    count, queries = len(records[2]), len(keys.queries)
+    spans, totals, status, table = outputs_for(count, keys)
+    wanted = keys.text, keys.bounds, keys.query_of, False
+    if _locate(*records, *wanted, table, spans, totals, status, origins, seals)[1]:
+        return None
+    return Located(buffer, spans.reshape(count, queries, 2), totals.reshape(queries, COLUMNS))
+
+
+def outputs_for(count: int, keys: Keys) -> list[np.ndarray]:
+    sizes = count * len(keys.queries) * 2, len(keys.queries) * COLUMNS, count, 32 << len(keys.bounds).bit_length()
+    return [np.empty(size, np.int64) for size in sizes]
 
 
 def parse_example(payload: memoryview, row: int) -> Any:
@@ -265,9 +322,51 @@ def _count_steps(buffer: U8, at: int, end: int, totals: I64Out, total: int) -> t
     return flags, count
 
 
-@kernel
-def _locate(
-    buffer: U8,
+@helper
+def _learn(text: U8, key: int, size: int, found: int, patterns: I64Out, at: int) -> None:
+    """Note that the first record has one number under this key. Others are likely to, in the same place."""
+    if 0 < size <= 24:
+        mask, last = shift_right(-1, max(64 - 8 * size, 0)), max(size - 8, 0)
+        patterns[at], patterns[at + 1], patterns[at + 2], patterns[at + 3] = size, mask, last, found
+        for word in range(3):
+            patterns[at + 4 + word] = load64(text, key + (word * last >> 1)) & mask
+        patterns[at + 7] = FIELD_1 << 32 | (FIELD_2 if found & FLOAT else FIELD_3) << 16 | FIELD_2 | 2 << 24 | 4 << 8
+
+
+@helper
+def _match(buffer: U8, at: int, end: int, patterns: I64, pattern: int) -> tuple[int, int, int, int]:
+    """The query, flags, start and size of the number in the entry at `at`. The size is 0 unless it fits the pattern."""
+    key, mask = item(patterns, pattern), item(patterns, pattern + 1)
+    last, found = item(patterns, pattern + 2), item(patterns, pattern + 3)
+    head, start = load32(buffer, at), at + key + 10
+    size = (head >> 8 & 0xFF) - key - 8
+    wrong = head & 0xFFFF00FF ^ (key << 24 | FIELD_1 << 16 | FIELD_1)
+    for word in range(3):
+        wrong |= load64(buffer, at + 4 + (word * last >> 1)) & mask ^ item(patterns, pattern + 4 + word)
+    # After the key come three tags, each with a size that grows with the number's.
+    wrong |= load64(buffer, at + 4 + key) & 0xFFFFFFFFFFFF ^ (item(patterns, pattern + 7) + size * 0x010001000100)
+    length = 4 if found & FLOAT else (trailing_zeros(~load64(buffer, start) & ~0x7F7F7F7F7F7F7F7F) >> 3) + 1
+    fits = (wrong == 0) & (size == length) & (size <= 8) & (start + size <= end)
+    return found >> 8, found & 0xFF, start, size * fits
+
+
+@helper
+def _prefetch_keys(starts: I64, stops: I64, spans: I64, queries: int, first: int, stop: int) -> None:
+    """Ask for the ends of some mapped records, and for where the record before them had its first features."""
+    for record in range(first, stop):
+        prefetch(starts[record])
+        prefetch(starts[record] + 64)
+        prefetch(stops[record])
+        for query in range(min(queries, _GUESSED) if first else 0):
+            span = 2 * ((first - 1) * queries + query)
+            guess = starts[record] + (spans[span] >> 8) + (spans[span + 1] >> 32) - starts[first - 1]
+            prefetch(min(guess, stops[record]))
+
+
+@helper
+def locate_records(
+    base: int,
+    size: int,
     starts: I64,
     stops: I64,
     text: U8,
@@ -278,24 +377,52 @@ def _locate(
     spans: I64Out,
     totals: I64Out,
     status: I64Out,
+    origins: I64,
+    seals: I64Out,
 ) -> tuple[int, int]:
-    """Returns how many records were done, and how many of those have a status other than `_FINE`."""
+    """Returns how many records were done, and how many of those have a status other than `_FINE`.
+
+    With `origins`, records are first copied from those addresses and checked. With `seals`, they lie in maps.
+    """
+    buffer, ahead = bytes_at(base, size), 0
+    table, patterns = table[: len(table) >> 1], table[len(table) >> 1 :]
     _fill_table(text, bounds, table)
+    clear(patterns, 0, 8 * len(patterns))
     queries, faults = len(totals) // COLUMNS, 0
     for i in range(len(totals)):
         column = i % COLUMNS
         totals[i] = UNSET if column == MIN_COUNT or column == MIN_STEPS or column == MIN_WIDTH else 0
 
     for record in range(len(starts)):
+        if record == ahead and len(origins):
+            ahead = copy_some(buffer, starts, stops, origins, record)
+            if ahead < 0:
+                return record, 1
+        elif record == ahead and len(seals):
+            ahead = min(record + _PREFETCHED, len(starts))
+            _prefetch_keys(starts, stops, spans, queries, record, ahead)
+        if len(seals):
+            seals[record] = load32(buffer, stops[record])
         row = 2 * queries * record
         clear(spans, 8 * row, 16 * queries)
-        at, fault = starts[record], _FINE
+        at, fault, pattern = starts[record], _FINE, -_PATTERN
         while at < stops[record] and not fault:
             section, stop, at = read_field(buffer, at, stops[record])
             if section != FIELD_1 and section != FIELD_2:
                 fault = _REWRITE
             is_list = section == FIELD_2
             while stop < at and not fault:
+                pattern += _PATTERN
+                if pattern < len(patterns) and item(patterns, pattern) and not is_list:
+                    query, flags, start, used = _match(buffer, stop, at, patterns, pattern)
+                    span, total = row + 2 * query, query * COLUMNS
+                    if used and not item(spans, span):  # The first record has settled the other totals.
+                        set_item(spans, span, start << 8 | flags)
+                        set_item(spans, span + 1, used << 32 | 1)
+                        set_item(totals, total + PRESENT, item(totals, total + PRESENT) + 1)
+                        set_item(totals, total + VALUES, item(totals, total + VALUES) + 1)
+                        stop = start + used
+                        continue
                 key_start, key_stop, start, stop = _open_entry(buffer, stop, at)
                 if key_start < 0:
                     fault = _REWRITE
@@ -323,8 +450,13 @@ def _locate(
                 set_item(totals, total + PRESENT, item(totals, total + PRESENT) + 1)
                 set_item(totals, total + VALUES, item(totals, total + VALUES) + count)
                 _widen(totals, total + MIN_COUNT, count)
+                if not record and count == 1 and not flags & (BYTES | IN_LISTS) and pattern < len(patterns):
+                    _learn(text, bounds[key], bounds[key + 1] - bounds[key], query << 8 | flags, patterns, pattern)
         if fault == _UNKNOWN_KEY:
             return record, faults
         status[record] = fault
         faults += fault != _FINE
     return len(starts), faults
+
+
+_locate = kernel(locate_records.py_func)  # type: ignore[attr-defined]
