@@ -42,7 +42,8 @@ class Encoded(NamedTuple):
     missing: set[str]
 
 
-class AsWritten(NamedTuple):
+@dataclass(frozen=True)
+class AsWritten:
     """Stores what no schema describes as `TFRecordWriter` does. `keeps_steps` keeps feature lists what they are."""
 
     reader: Reader

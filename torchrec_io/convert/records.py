@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -218,7 +218,8 @@ class _Rows(NamedTuple):
     size: int
 
 
-class _AsRows(NamedTuple):
+@dataclass(frozen=True)
+class _AsRows:
     reader: Reader
     stored: dict[str, storing.Stored]
 
