@@ -168,7 +168,8 @@ def read_blocks(
     if repeated and turns.worker == 0 and share.tail == "repeat":
         _warn_of_repeats(repeated, share, pipeline.has_records)
     waits, kept = pipeline.waits, Kept()
-    pacer = Pacer(plan.order, pipeline.has_maps and not waits, pipeline.threads, get_worker_info() is not None)
+    packs = max(len(pipeline.parts), 1) if pipeline.settings.packing else 0
+    pacer = Pacer(plan.order, pipeline.has_maps and not waits, pipeline.threads, get_worker_info() is not None, packs)
 
     def made(make: Make, first: int, stop: int) -> list[Any]:
         try:

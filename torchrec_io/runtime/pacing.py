@@ -15,6 +15,8 @@ from ..plan.order import Order
 _TASK, _DIRECT_TASK, _WORKER_TASK = (0.001, 8 << 20, 1), (0.003, 30 << 20, 8), (0.0005, 1 << 20, 1)
 # Where all cores read and the loop waits, long tasks would make glibc give pages back and fault them in again.
 _BUSY_TASK = 0.002, 16 << 20, 4
+# Packing has more to set up, the more so for a mix. Its rows take many times the bytes of their records.
+_PACKING_TASK, _MIXED_PACKING_TASK = (0.008, 2 << 20, 1), (0.016, 4 << 20, 1)
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
 
@@ -23,13 +25,15 @@ _FEWEST_THREADS, _MOST_THREADS, _SECONDS_PER_THREAD = 4, 16, 0.0006
 
 
 class Pacer:
-    """With `has_maps`, tasks run users' code."""
+    """With `has_maps`, tasks run users' code. If they pack rows, `packs` is the number of datasets."""
 
-    def __init__(self, order: Order, has_maps: bool, threads: int | None, in_worker: bool) -> None:
+    def __init__(self, order: Order, has_maps: bool, threads: int | None, in_worker: bool, packs: int = 0) -> None:
         self._record_size = order.layout.record_size
         # Tasks that spanned windows would need all their files at once.
         records = min(_TASK_RECORDS, order.window / 8) if order.by_file else _TASK_RECORDS
         tasks = (_WORKER_TASK,) * 3 if in_worker else (_TASK,) * 3 if has_maps else (_TASK, _DIRECT_TASK, _BUSY_TASK)
+        if packs:
+            tasks = (_MIXED_PACKING_TASK if packs > 1 else _PACKING_TASK,) * 3
         self._limits = [(seconds, min(size / self._record_size, records), steps) for seconds, size, steps in tasks]
         self._seconds, self._most, self._together = self._limits[0]
         self.least = 1 if has_maps else min(self._most / 8, 32)
