@@ -144,7 +144,7 @@ class Plan:
 
     def _running_window(self) -> int:
         packing, budget = self.settings.packing, self.settings.budget
-        if not self.mixture and not self.settings.streams:
+        if not self.settings.streams and (not self.mixture or (packing and packing.joins)):
             return _CHUNKED_AT_ONCE if packing and packing.joins else _IN_A_WINDOW
         name, limit = (packing.names[0], packing.size) if packing else budget.limits[0]  # type: ignore[union-attr]
         shares = self.mixture.most if self.mixture else [1]

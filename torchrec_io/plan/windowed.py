@@ -25,7 +25,7 @@ from .settings import Facts, Settings
 from .steps import FixedSteps, Share, SplitSteps, Steps
 from .windows import Window, Windows
 
-_LAID_OUT = 3
+_LAID_OUT, _HELD = 3, 1 << 19  # Windows, or if they are small, records.
 _COUNTED, _SUMMED = 1 << 15, 1 << 19
 
 
@@ -49,7 +49,9 @@ class Windowed(ABC):
     def __init__(self, settings: Settings, facts: Facts, windows: Windows, redeals: bool, keeps_start: bool) -> None:
         self._settings, self._facts, self._windows = settings, facts, windows
         self._redeals, self._keeps_start = redeals, keeps_start
-        self._laid = functools.lru_cache(_LAID_OUT)(lambda window: self._lay_out(*windows.records(window)))
+        self._laid = functools.lru_cache(max(_LAID_OUT, _HELD // windows.size))(
+            lambda window: self._lay_out(*windows.records(window))
+        )
         self._size = functools.lru_cache(_COUNTED)(self._count)
         self._windows_of = functools.lru_cache(_COUNTED >> 3)(windows.of)
         self._lanes = functools.lru_cache(4)(self._make_lanes)

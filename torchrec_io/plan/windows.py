@@ -23,6 +23,9 @@ class Window(NamedTuple):
 
 
 class Windows(Protocol):
+    size: int
+    """The most records of one."""
+
     def of(self, draw: Draw, lane: int) -> tuple[int | None, Callable[[int], Window]]:
         """How many windows a lane has, or None if there is no end, and a way to get each."""
 
@@ -34,7 +37,7 @@ class FixedWindows:
     """The same in every epoch, so that the number of steps is too. An epoch deals them in another order."""
 
     def __init__(self, order: FarOrder, seed: int) -> None:
-        self._order, self._seed = order, seed
+        self._order, self._seed, self.size = order, seed, order.window
 
     def of(self, draw: Draw, lane: int) -> tuple[int, Callable[[int], Window]]:
         fixed, lane = Draw(self._seed, -1, 0, 0, draw.lanes), (lane + draw.shared_key) % draw.lanes
@@ -55,7 +58,7 @@ class RunningWindows:
     def __init__(
         self, ordering: Ordering, size: int, breaks: Callable[[Draw], Sequence[int]] = lambda draw: ()
     ) -> None:
-        self._ordering, self._size, self._breaks = ordering, size, breaks
+        self._ordering, self.size, self._breaks = ordering, size, breaks
 
     def of(self, draw: Draw, lane: int) -> tuple[int | None, Callable[[int], Window]]:
         total = self._ordering.count(draw)
@@ -63,13 +66,13 @@ class RunningWindows:
         edges = sorted({lane_of(edge, draw.lanes, lane)[1] for edge in edges})
         bounds = [edges[0]]
         for start, stop in pairwise(edges):
-            bounds += (start + np.unique(even_bounds(stop - start, self._size))[1:]).tolist()
+            bounds += (start + np.unique(even_bounds(stop - start, self.size))[1:]).tolist()
 
         def window(number: int) -> Window:
             if number + 1 < len(bounds):
                 return Window(draw, lane, *bounds[number : number + 2])
-            start = bounds[-1] + (number + 1 - len(bounds)) * self._size
-            return Window(draw, lane, start, start + self._size)
+            start = bounds[-1] + (number + 1 - len(bounds)) * self.size
+            return Window(draw, lane, start, start + self.size)
 
         return None if total is None else len(bounds) - 1, window
 
