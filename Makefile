@@ -9,27 +9,36 @@ CORE := tests/columns tests/native/test_crc.py tests/formats/tfrecord/test_files
 	tests/formats/tfrecord/test_values.py tests/formats/mindrecord/test_mindrecord_reading.py \
 	tests/formats/text/test_lines.py tests/storage/test_indexes.py tests/dataset/test_workers.py
 
-.PHONY: demo test lint bench gpu
+# Python then compiles just the modules that are used, and each of them once.
+unexport PYTHONDONTWRITEBYTECODE
+MARKS := not slow
+
+.PHONY: demo oracles test test-all lint bench gpu
 
 $(VENV)/base: pyproject.toml
 	@echo 'Installing torch and torchrec_io into $(VENV). This happens once, and can take some minutes.'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -qq '$(TORCH)' -e .
+	$(BIN)/pip install -qq --no-compile '$(TORCH)' -e .
 	touch $@
 
 $(VENV)/dev: $(VENV)/base
 	@echo 'Installing the test tools into $(VENV).'
-	$(BIN)/pip install -qq -e '.[dev]'
+	$(BIN)/pip install -qq --no-compile -e '.[dev]'
 	touch $@
 
 demo: $(VENV)/base
 	@echo 'Running the demo. The first run compiles the kernels that it needs.'
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/dev
+oracles: $(VENV)/dev
 	$(BIN)/python -m benchmarks.environments tensorflow mindspore
-	$(BIN)/pytest -q -n 2 $(ARGS)
-	$(if $(ARGS),,TORCHREC_IO_PORTABLE=1 $(BIN)/pytest -q -n 2 $(CORE))
+
+test: oracles
+	$(BIN)/pytest -q -n 2 --dist worksteal -m '$(MARKS)' $(ARGS)
+	$(if $(ARGS),,TORCHREC_IO_PORTABLE=1 $(BIN)/pytest -q -n 2 -m '$(MARKS)' $(CORE))
+
+test-all: MARKS :=
+test-all: test
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

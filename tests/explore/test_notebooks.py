@@ -47,6 +47,7 @@ def without_sizes(text):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_notebook_runs(path, manager):
     saved, fresh = nbformat.read(path, 4), nbformat.read(path, 4)
     NotebookClient(fresh, km=manager, timeout=200).execute(cleanup_kc=True)
@@ -76,6 +77,7 @@ def settled():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks in /proc")
+@pytest.mark.slow
 def test_an_interrupt_leaves_nothing_behind(tmp_path, manager):
     def run(code, interrupt=False):
         shown = []

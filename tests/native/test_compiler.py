@@ -71,6 +71,7 @@ def test_a_kernel_follows_changes_in_another_file(folder):
     assert found == [43210, 43250, 43650, 47650, 87650]
 
 
+@pytest.mark.slow
 def test_every_kernel_has_the_same_digest_in_each_process():
     code = """
 import importlib, pkgutil, torchrec_io

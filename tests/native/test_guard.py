@@ -58,6 +58,7 @@ def test_any_other_bus_error_goes_to_the_earlier_handler(tmp_path, code):
     assert "Fatal Python error: Bus error" in done.stderr
 
 
+@pytest.mark.slow
 def test_workers_need_no_room_in_dev_shm(tmp_path):
     prefix = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=256k tmpfs /dev/shm && exec "$@"', "sh"]
     if subprocess.run(["env", *prefix, "true"], capture_output=True).returncode:

@@ -44,6 +44,7 @@ def run(code, *arguments, **variables):
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64"), reason="other processors have no fast paths")
+@pytest.mark.slow
 def test_the_portable_switch_turns_each_fast_path_off_and_changes_no_value(tmp_path):
     write_numbered(tmp_path, [40_000])
     runs = [run(REPORT, tmp_path, TORCHREC_IO_PORTABLE=switch) for switch in "01"]

@@ -55,6 +55,7 @@ def test_each_record_once_an_epoch_in_step_and_in_a_new_order(folder, job, world
         assert case == "validation" or epochs[0] != epochs[1], case
 
 
+@pytest.mark.slow
 def test_ranks_that_disagree_find_out_and_the_others_are_left_alone(folder):
     write_numbered(folder / "parts", [50] * 4)
     torchrun(2, SCRIPT, "disagreeing", cwd=folder)
@@ -74,6 +75,7 @@ def test_ranks_that_disagree_find_out_and_the_others_are_left_alone(folder):
             assert sorted(both[0] + both[1]) == list(range(200)), (case, both)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(folder):
     torchrun(2, SCRIPT, "killed", "unbroken.pt", 1000, cwd=folder)
     assert "SIGKILL" in torchrun(2, SCRIPT, "killed", "broken.pt", 18, cwd=folder, check=False).stderr
@@ -85,6 +87,7 @@ def test_a_killed_run_resumes_to_the_same_weights(folder):
     torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_demos_loss_falls():
     output = subprocess.run(
         [sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True, check=True

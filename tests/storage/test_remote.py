@@ -140,6 +140,7 @@ def test_data_that_fits_is_fetched_once_for_all_epochs_and_runs(data, server, ra
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("shuffled", [True, False])
+@pytest.mark.slow
 def test_data_four_times_the_cache_is_fetched_once_an_epoch(data, server, cache, monkeypatch, workers, shuffled):
     size = write_files(data, 48, 80)
     monkeypatch.setenv("TORCHREC_IO_CACHE_LIMIT", str(size // 4))
@@ -164,6 +165,7 @@ def test_a_cache_with_room_for_one_file_fetches_each_once(data, server, monkeypa
     assert server.take_count() <= 1.05 * size
 
 
+@pytest.mark.slow
 def test_gzip_four_times_the_cache_is_inflated_once_an_epoch(data, cache, monkeypatch):
     size, inflated, run = write_files(data, 48, 150, compress=True), [], Inflation.run
     monkeypatch.setattr(Inflation, "run", lambda *given: inflated.append((done := run(*given))[1]) or done)
@@ -188,6 +190,7 @@ def test_two_ranks_with_separate_caches_fetch_their_own_halves(data, server, tmp
 
 
 @pytest.mark.parametrize("way", ["shuffle", "indexed"])
+@pytest.mark.slow
 def test_a_cache_too_small_for_the_files_in_use_raises(data, server, monkeypatch, way):
     size = write_files(data, 16, 400)
     monkeypatch.setenv("TORCHREC_IO_CACHE_LIMIT", str(size // 4))

@@ -253,6 +253,7 @@ def test_an_unusable_cache_setting_is_named(data, monkeypatch):
 
 
 @pytest.mark.parametrize(("files", "size", "compress"), [(10_000, 10, False), (600, 5000, False), (600, 10, True)])
+@pytest.mark.slow
 def test_many_files_under_a_low_limit_of_descriptors(data, files, size, compress):
     write_files(data, files, 1, size, compress)
 
@@ -262,6 +263,7 @@ def test_many_files_under_a_low_limit_of_descriptors(data, files, size, compress
     assert in_child(with_limit, resource.RLIMIT_NOFILE, 256, run) == list(range(files))
 
 
+@pytest.mark.slow
 def test_a_file_over_4_gib():
     length, small_records = 64 << 20, 1_100_000  # So many that small records are read through a map.
     header, footer = struct.pack("<Q", length) + masked(struct.pack("<Q", length)), masked(bytes(length))

@@ -110,6 +110,7 @@ def test_payloads_of_every_size_pass_their_crc(tmp_path):
     assert [r["record"] for r in rio.TFRecordDataset(write_payloads(tmp_path / "data", payloads), raw=True)] == payloads
 
 
+@pytest.mark.slow
 def test_quick_fuzz_with_bounds_checks_and_no_crc_instruction():
     variables = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     command = [sys.executable, ROOT / "tests/formats/tfrecord/fuzz_tfrecord.py", "--inputs", "1500"]

@@ -248,6 +248,8 @@ def test_tensorflow_reads_what_we_write_and_we_read_what_it_writes(tmp_path, ora
 @pytest.mark.parametrize(
     "order", ["tensorflow, torchrec_io.columns.codecs.protos", "torchrec_io.columns.codecs.protos, tensorflow"]
 )
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="TensorFlow then runs on another Python than our packages")
+@pytest.mark.slow
 def test_importing_beside_tensorflow(tmp_path, oracle, order):
     """Our environment's packages are put after TensorFlow's, as if both were installed in one."""
     code = f"""
