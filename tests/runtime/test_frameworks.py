@@ -40,7 +40,12 @@ def write_for_language_models(folder):
 
 
 @pytest.mark.parametrize(
-    ("job", "world", "cases"), [("plain", 3, 4), ("with_lightning", 2, 4), ("with_hugging_face", 2, 5)]
+    ("job", "world", "cases"),
+    [
+        ("plain", 3, 4),
+        pytest.param("with_lightning", 2, 4, marks=pytest.mark.slow),
+        pytest.param("with_hugging_face", 2, 5, marks=pytest.mark.slow),
+    ],
 )
 def test_each_record_once_an_epoch_in_step_and_in_a_new_order(folder, job, world, cases):
     if job == "with_hugging_face":

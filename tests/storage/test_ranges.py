@@ -45,7 +45,7 @@ def test_each_rank_fetches_its_share_of_files_larger_than_the_cache(server, data
     assert server.take_count() < 1.2 * 1200 * 5060
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_compressed_files_larger_than_the_cache_are_fetched_once(server, data, cache, monkeypatch, workers):
     total = write_files(data, 2, 1000, size=4000, compress=True)
     rio.TFRecordDataset(data, FEATURES).save_index()

@@ -229,6 +229,7 @@ class Extents:
                         out.write(piece)
                     self._check(extent, pieces, crc)
                     publish(out, crc, extent.path)
+                extent.made += 1
 
     def _check(self, extent: Extent, pieces: list[bytes], crc: int) -> None:
         file, expected = self._files[extent.file], self._crcs[extent.file]
@@ -244,8 +245,7 @@ class Extents:
             raise CorruptRecordError(cause, Place(file.path))
 
     def _refuse_thrashing(self, extent: Extent) -> None:
-        extent.made += 1
-        if extent.made > _MOST_TIMES or extent.stop - extent.start + TRAILER > cache.limit():
+        if extent.made >= _MOST_TIMES or extent.stop - extent.start + TRAILER > cache.limit():
             raise RecordError(
                 f"the cache's limit of {cache.limit()} bytes is too small for the windows in use. "
                 f"Raise TORCHREC_IO_CACHE_LIMIT, or use window_bytes={cache.limit() // 4 // local_ranks()} or less",
