@@ -168,8 +168,10 @@ def read_blocks(
     if repeated and turns.worker == 0 and share.tail == "repeat":
         _warn_of_repeats(repeated, share, pipeline.has_records)
     waits, kept = pipeline.waits, Kept()
-    packs = max(len(pipeline.parts), 1) if pipeline.settings.packing else 0
-    pacer = Pacer(plan.order, pipeline.has_maps and not waits, pipeline.threads, get_worker_info() is not None, packs)
+    packs, parts = bool(pipeline.settings.packing), max(len(pipeline.parts), len(set(map(id, source.leaves()))))
+    pacer = Pacer(
+        plan.order, pipeline.has_maps and not waits, pipeline.threads, get_worker_info() is not None, packs, parts
+    )
 
     def made(make: Make, first: int, stop: int) -> list[Any]:
         try:

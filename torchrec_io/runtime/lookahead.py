@@ -25,7 +25,8 @@ _LOCAL_BYTES = 256 << 20
 _MOST_RECORDS = 1 << 19
 _HINTS = 4  # How many hints make up the whole look ahead.
 _SAMPLES = 24  # Of each block, in the steps that the scout looks at.
-_PARTS, _LEAD = 16, 0.75  # Of a window. A longer lead would have three windows in the cache at times.
+_PARTS = 16  # Of a window.
+_LEAD, _SHORT_LEAD = 1.1, 0.75  # In windows. The first keeps the link busy, but has three in the cache at times.
 _QUICK_WINDOW, _FEW_REQUESTS = 64 << 20, 1024
 _WORTH_SKIPPING = 256 << 10
 
@@ -43,6 +44,7 @@ class Lookahead:
         if not plan.settings.shuffled:
             self._window = min(self._window, room // 4)
         self._has_room = self._size < cache.limit() // 2 or 2.5 * self._window <= room
+        self._lead = _LEAD if 3.5 * self._window <= room else _SHORT_LEAD
         self._records = max(self._window / plan.order.layout.record_size, 1)  # Of a window.
         self._grids = plan.grids(self._start, self._window)
         self._firsts = offsets_of([layout.count for layout in plan.layouts])
@@ -87,7 +89,7 @@ class Lookahead:
                 return
             self._announce_blocks((part := waiting.popleft()).ids)
             self._done += len(part.ids) * self._workers
-            if sample and self._scouted < (stop := self._done + int(_LEAD * self._records)):
+            if sample and self._scouted < (stop := self._done + int(self._lead * self._records)):
                 self._scout.submit(self._explore, *sample, stop)
             yield part
             ahead, in_lap = ahead - len(part.ids), in_lap + len(part.ids)

@@ -17,6 +17,7 @@ _TASK, _DIRECT_TASK, _WORKER_TASK = (0.001, 8 << 20, 1), (0.003, 30 << 20, 8), (
 _BUSY_TASK = 0.002, 16 << 20, 4
 # Packing has more to set up, the more so for a mix. Its rows take many times the bytes of their records.
 _PACKING_TASK, _MIXED_PACKING_TASK = (0.008, 2 << 20, 1), (0.016, 4 << 20, 1)
+_PART_SECONDS, _EXTENTS_AS_PARTS, _LONGEST = 0.002, 5, 0.1
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
 
@@ -25,16 +26,23 @@ _FEWEST_THREADS, _MOST_THREADS, _SECONDS_PER_THREAD = 4, 16, 0.0006
 
 
 class Pacer:
-    """With `has_maps`, tasks run users' code. If they pack rows, `packs` is the number of datasets."""
+    """With `has_maps`, tasks run users' code. With `packs`, they pack rows. They read from `parts` datasets."""
 
-    def __init__(self, order: Order, has_maps: bool, threads: int | None, in_worker: bool, packs: int = 0) -> None:
+    def __init__(
+        self, order: Order, has_maps: bool, threads: int | None, in_worker: bool, packs: bool = False, parts: int = 1
+    ) -> None:
         self._record_size = order.layout.record_size
         # Tasks that spanned windows would need all their files at once.
         records = min(_TASK_RECORDS, order.window / 8) if order.by_file else _TASK_RECORDS
         tasks = (_WORKER_TASK,) * 3 if in_worker else (_TASK,) * 3 if has_maps else (_TASK, _DIRECT_TASK, _BUSY_TASK)
         if packs:
-            tasks = (_MIXED_PACKING_TASK if packs > 1 else _PACKING_TASK,) * 3
-        self._limits = [(seconds, min(size / self._record_size, records), steps) for seconds, size, steps in tasks]
+            tasks = (_MIXED_PACKING_TASK if parts > 1 else _PACKING_TASK,) * 3
+        # Each dataset costs a task some time whatever its size, and so do a window's many extents.
+        least = 0 if has_maps else min(_PART_SECONDS * (parts - 1 + _EXTENTS_AS_PARTS * order.by_file), _LONGEST)
+        self._limits = [
+            (max(seconds, least), min(max(size, _TASK[1] * (least > 0)) / self._record_size, records), steps)
+            for seconds, size, steps in tasks
+        ]
         self._seconds, self._most, self._together = self._limits[0]
         self.least = 1 if has_maps else min(self._most / 8, 32)
         self._records, self._task_bytes, self._step_seconds, self._timed = self.least, 1.0, math.inf, 0

@@ -41,7 +41,9 @@ class Extent:
     stop: int
     path: Path
     made: int = 0
+    queued: int = -1
     is_due: bool = True
+    was_there: bool = False
     is_suspect: bool = False
     ready: Any = None
     kept: dict[int, Any] = field(default_factory=dict)
@@ -133,7 +135,7 @@ class Extents:
         """These will be read, after those expected before. It does not wait."""
         extents = self.add(ranges)
         for extent in extents:
-            extent.made, extent.is_due = 0, True
+            extent.made, extent.is_due, extent.queued = 0, True, self._stops
         for extent in extents:
             self.ahead(self.make, extent)
 
@@ -165,7 +167,9 @@ class Extents:
             _background(os.getpid(), self.threads).join(0.02)
 
     def make_all(self, extents: Sequence[Extent]) -> None:
-        in_threads(self.make, extents, self.threads)
+        """Those that the background is about to make need no more threads."""
+        is_queued = all(extent.queued == self._stops for extent in extents)
+        in_threads(self.make, extents, 0 if is_queued else self.threads)
 
     def distrust(self, file: int) -> bool:
         """Remove a file's extents, once, in case they are what is damaged. Says whether it has any."""
@@ -173,7 +177,7 @@ class Extents:
         for extent in own:
             if not extent.is_suspect or not self._is_there(extent, verify=True):
                 extent.path.unlink(missing_ok=True)
-            extent.ready, extent.is_suspect, extent.made = None, True, 0
+            extent.ready, extent.is_suspect, extent.made, extent.was_there = None, True, 0, False
         return bool(own)
 
     def _is_there(self, extent: Extent, verify: bool) -> bool:
@@ -206,30 +210,34 @@ class Extents:
 
     def _make(self, extent: Extent, read: Callable[[int, int, Callable[[Any], None]], Any]) -> None:
         with extent.lock:
-            extent.is_due = False
+            extent.is_due = extent.was_there = False
+            self._bring(extent, read)
+            extent.was_there = True
+
+    def _bring(self, extent: Extent, read: Callable[[int, int, Callable[[Any], None]], Any]) -> None:
+        if self._is_there(extent, self._verify):
+            return
+        with cache.lock(extent.path):
             if self._is_there(extent, self._verify):
                 return
-            with cache.lock(extent.path):
-                if self._is_there(extent, self._verify):
-                    return
-                self._refuse_thrashing(extent)
+            self._refuse_thrashing(extent)
 
-                def keep(data: Any) -> None:
-                    self._check_wanted()
-                    pieces.append(data if type(data) is bytes else bytes(data))
+            def keep(data: Any) -> None:
+                self._check_wanted()
+                pieces.append(data if type(data) is bytes else bytes(data))
 
-                file, crc, pieces = self._files[extent.file], 0, list[bytes]()
-                read(extent.start, extent.stop, keep)
-                file.check_unchanged()
-                with cache.writing(extent.path) as out:
-                    while not out.reserve(sum(map(len, pieces)) + TRAILER):
-                        time.sleep(0.02)
-                    for piece in pieces:
-                        crc = isal_zlib.crc32(piece, crc)
-                        out.write(piece)
-                    self._check(extent, pieces, crc)
-                    publish(out, crc, extent.path)
-                extent.made += 1
+            file, crc, pieces = self._files[extent.file], 0, list[bytes]()
+            read(extent.start, extent.stop, keep)
+            file.check_unchanged()
+            with cache.writing(extent.path) as out:
+                while not out.reserve(sum(map(len, pieces)) + TRAILER):
+                    time.sleep(0.02)
+                for piece in pieces:
+                    crc = isal_zlib.crc32(piece, crc)
+                    out.write(piece)
+                self._check(extent, pieces, crc)
+                publish(out, crc, extent.path)
+            extent.made += 1
 
     def _check(self, extent: Extent, pieces: list[bytes], crc: int) -> None:
         file, expected = self._files[extent.file], self._crcs[extent.file]

@@ -275,8 +275,15 @@ class Reader:
             for number in numbers:
                 rows[number] = self._open_extent(known.extents[number])
 
+        absent = []
+        for number in np.unique(found[rows[found, _PATH] == 0]).tolist():
+            if known.extents[number].was_there:
+                rows[number] = self._open_extent(known.extents[number])
+            else:
+                absent.append(number)
+        if absent:
+            prepare(absent)
         if self._maps_extents and guard.arm():
-            prepare(np.unique(found[rows[found, _PATH] == 0]).tolist())
             if _copy_mapped(table, found, starts, bounds, buffer, work, *checksums):
                 return Blobs(buffer, bounds[:-1], bounds[1:])
             checksums.out.fill(-1)
@@ -287,10 +294,7 @@ class Reader:
             if tries[number] > _TRIES:
                 place = Place(self._files[known.extents[number].file].path, offset=known.extents[number].start)
                 raise CorruptRecordError("the file ends before the records that its index gives it", place)
-            later = np.unique(found[order])
-            prepare(
-                [number, *later[(rows[later, _PATH] == 0) & (later != number)][: self.extents.threads - 1].tolist()]
-            )
+            prepare([number])
         return Blobs(buffer, bounds[:-1], bounds[1:])
 
     def _open_extent(self, extent: Extent) -> tuple[int, ...]:
