@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._native.jit import I64, gil_kernel
+from .._native.jit import I64, U8, U8Out, gil_kernel, kernel
+from .._native.memory import copy
 
 WHOLE = "\0whole"
 """The name of the one column of records that are not dicts with the same keys, as a map may return."""
@@ -52,9 +53,14 @@ class Column:
         """A copy of these rows."""
         present = None if self.present is None else self.present[rows]
         offsets = []
-        for level in self.offsets:
+        for depth, level in enumerate(self.offsets, 1):
             starts = level[rows]
-            rows, bounds = ranges(starts, level[rows + 1] - starts)
+            counts = level[rows + 1] - starts
+            if depth == len(self.offsets) and _is_plain(values := self.values):
+                out = np.empty(((bounds := offsets_of(counts))[-1], *values.shape[1:]), values.dtype)
+                _copy_runs(*(a.reshape(-1).view(np.uint8) for a in (values, out)), starts, bounds, values[0].nbytes)
+                return Column(out, (*offsets, bounds), present, self.loose)
+            rows, bounds = ranges(starts, counts)
             offsets.append(bounds)
         return Column(self.values[rows], tuple(offsets), present, self.loose)
 
@@ -84,6 +90,18 @@ class Column:
 
 
 Columns: TypeAlias = dict[str, Column]
+
+
+def _is_plain(values: Any) -> bool:
+    return (
+        isinstance(values, np.ndarray) and values.size > 0 and values.dtype.kind in "biuf" and values.flags.c_contiguous
+    )
+
+
+@kernel
+def _copy_runs(values: U8, out: U8Out, starts: I64, bounds: I64, size: int) -> None:
+    for i in range(len(starts)):
+        copy(out, bounds[i] * size, values, starts[i] * size, (bounds[i + 1] - bounds[i]) * size)
 
 
 def offsets_of(lengths: Any) -> np.ndarray:

@@ -128,6 +128,10 @@ class Lanes:
     def total(self) -> int:
         return self._items(self._units() if self._units else int(self._sizes.sum()))
 
+    def items_of(self, lane: int) -> int:
+        """Those that a lane's own windows make."""
+        return int(self._sizes[lane]) // self._size
+
     def find(self, lane: int, items: np.ndarray) -> list[Found]:
         """The windows that hold some items of a lane's share."""
         intervals, starts = np.arange(len(items)), items * self._size

@@ -340,6 +340,16 @@ class Plan:
         """The next step alone."""
         return self._work(at, share, self.steps(at, share, at.step + 1), np.array([at.step]))
 
+    def without_loans(self, work: Work, share: Share, most: int) -> np.ndarray:
+        """The records of some steps, less those of other lanes that end this one, if those are at most so many."""
+        items, at = self.items(work.start), work.start
+        if not isinstance(items, Windowed) or at.origin or not (lanes := items.lanes(at)).is_counted:
+            return work.ids
+        size = self.settings.batch_size or 1
+        own = min(lanes.items_of(share.rank), lanes.total // lanes.count) // size - bool(self.settings.budget)
+        is_few = (lanes.total / lanes.count / size + 1 - own) * len(work.ids) / len(work.steps) <= most
+        return work.ids[: work.edges[work.steps.searchsorted(own)]] if is_few else work.ids
+
     def _marked(self, at: Position, share: Share) -> dict[str, Any]:
         """What has a `mark` and can `resume` from one, by a name that no other rank has."""
         draw, items = self.settings.draw(at), self.items(at)

@@ -6,12 +6,12 @@ import collections
 import itertools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from .._support.machine import local_ranks
-from .._support.threads import Background
+from .._support.threads import REQUESTS, Background, in_threads
 from ..columns.column import offsets_of, owner
 from ..plan.far import Grid
 from ..plan.order import DEFAULT_WINDOW, Access, groups
@@ -47,6 +47,8 @@ class Lookahead:
         self._lead = _LEAD if 3.5 * self._window <= room else _SHORT_LEAD
         self._records = max(self._window / plan.order.layout.record_size, 1)  # Of a window.
         self._grids = plan.grids(self._start, self._window)
+        is_checked = all(getattr(leaf, "has_checksums", True) for leaf in source.leaves())
+        self._takes_requests = is_checked and plan.order.layout.access == Access.IN_RANGES
         self._firsts = offsets_of([layout.count for layout in plan.layouts])
         self._told: dict[int, Fetcher] = {
             id(leaf.fetcher): leaf.fetcher for leaf in source.leaves() if leaf.is_stream and leaf.fetcher
@@ -69,9 +71,8 @@ class Lookahead:
             head = work.part(0, stop)
             # A few records come sooner by a request each than their large blocks would.
             is_quick = min(self._window, layout.size) <= _QUICK_WINDOW or len(head.ids) > _FEW_REQUESTS
-            is_checked = all(getattr(leaf, "has_checksums", True) for leaf in self._source.leaves())
-            if is_quick or layout.access != Access.IN_RANGES or not is_checked:
-                self._announce_blocks(head.ids)
+            if is_quick or not self._takes_requests:
+                self._announce_blocks(head)
             yield head
             if stop < len(work.steps):
                 works = itertools.chain([work.part(stop, len(work.steps))], works)
@@ -87,7 +88,7 @@ class Lookahead:
                 ahead += len(part.ids)
             if not waiting:
                 return
-            self._announce_blocks((part := waiting.popleft()).ids)
+            self._announce_blocks(part := waiting.popleft())
             self._done += len(part.ids) * self._workers
             if sample and self._scouted < (stop := self._done + int(self._lead * self._records)):
                 self._scout.submit(self._explore, *sample, stop)
@@ -114,7 +115,7 @@ class Lookahead:
         while self._scouted < stop and not self._scout.stopped and (work := next(works, None)):
             self._scouted += len(work.ids) * every
             if self._scouted > self._done:  # A scout that has fallen behind would have old blocks fetched again.
-                self._announce_blocks(work.ids)
+                self._announce_blocks(work)
 
     def _parts(self, ids: np.ndarray) -> Iterator[tuple[Grid | None, int, np.ndarray]]:
         if len(self._grids) == 1 or not any(self._grids):
@@ -130,30 +131,38 @@ class Lookahead:
                     self._told[id(fetcher)] = fetcher
                     fetcher.prefetch(stored)
 
-    def _announce_blocks(self, ids: np.ndarray) -> None:
+    def _announce_blocks(self, work: Work) -> None:
+        ids = work.ids
+        if self._takes_requests:  # A few records from all over another lane's window are not worth all its blocks.
+            ids = self._plan.without_loans(work, self._share, 4 * _FEW_REQUESTS)
+        blocks: dict[int, tuple[int, float]] = {}  # For each start, the stop and the bytes.
         for grid, first, own in self._parts(ids) if any(self._grids) else ():
-            starts = self._unheard(grid.starts(own - first) + first) if grid else []
-            if grid and starts:
-                with self._lock:
-                    if starts := self._unheard(np.array(starts)):
-                        self._fetch(starts, (grid.stops(np.array(starts) - first) + first).tolist(), grid)
+            if grid and (starts := self._unheard((grid.starts(own - first) + first).tolist())):
+                stops = (grid.stops(np.array(starts) - first) + first).tolist()
+                blocks.update((a, (b, (b - a) * grid.layout.record_size)) for a, b in zip(starts, stops))
+        if blocks:
+            with self._lock:
+                self._fetch({start: blocks[start] for start in self._unheard(blocks)})
 
-    def _unheard(self, starts: np.ndarray) -> list[int]:
+    def _unheard(self, starts: Iterable[int]) -> list[int]:
         recent, older = self._blocks
-        return [start for start in starts.tolist() if start not in recent and start not in older]
+        return [start for start in starts if start not in recent and start not in older]
 
-    def _fetch(self, starts: list[int], stops: list[int], grid: Grid) -> None:
+    def _fetch(self, blocks: dict[int, tuple[int, float]]) -> None:
         runs: dict[int, list[np.ndarray]] = {}
-        for start, stop in zip(starts, stops):
+        for start, (stop, _) in blocks.items():
             for origin, ids in self._source.origins(np.arange(start, stop)):
                 if (fetcher := origin.fetcher) is not None and len(ids):
                     self._told[id(fetcher)] = fetcher
                     runs.setdefault(id(fetcher), []).append(_runs(ids, _WORTH_SKIPPING / origin.layout.record_size))
-        for key, found in runs.items():
-            firsts, ends = np.concatenate(found, axis=1)
-            self._told[key].fetch(firsts, ends, self._size)
-        self._lately += math.ceil(len(starts) * grid.block * grid.layout.record_size)
-        self._blocks[0].update(starts)
+
+        def fetch(key: int) -> None:
+            firsts, stops = np.concatenate(runs[key], axis=1)
+            self._told[key].fetch(firsts, stops, self._size)
+
+        in_threads(fetch, list(runs), REQUESTS)  # Each may have to fetch pages of its index first.
+        self._lately += math.ceil(sum(size for _, size in blocks.values()))
+        self._blocks[0].update(blocks)
         if self._lately > 3 * self._window:  # A block that is needed again much later may have left the cache.
             self._blocks, self._lately = [set(), self._blocks[0]], 0
 

@@ -18,6 +18,7 @@ _BUSY_TASK = 0.002, 16 << 20, 4
 # Packing has more to set up, the more so for a mix. Its rows take many times the bytes of their records.
 _PACKING_TASK, _MIXED_PACKING_TASK = (0.008, 2 << 20, 1), (0.016, 4 << 20, 1)
 _PART_SECONDS, _EXTENTS_AS_PARTS, _LONGEST = 0.002, 5, 0.1
+_LONG_TASK_BYTES = 3 << 20
 _TASK_RECORDS = 1 << 15
 _AHEAD_BYTES = 256 << 20
 
@@ -40,7 +41,11 @@ class Pacer:
         # Each dataset costs a task some time whatever its size, and so do a window's many extents.
         least = 0 if has_maps else min(_PART_SECONDS * (parts - 1 + _EXTENTS_AS_PARTS * order.by_file), _LONGEST)
         self._limits = [
-            (max(seconds, least), min(max(size, _TASK[1] * (least > 0)) / self._record_size, records), steps)
+            (
+                max(seconds, least),
+                min((_LONG_TASK_BYTES if least > seconds else size) / self._record_size, records),
+                steps,
+            )
             for seconds, size, steps in tasks
         ]
         self._seconds, self._most, self._together = self._limits[0]

@@ -274,6 +274,7 @@ class _Facts(Facts):
     scalars: Mapping[str, np.ndarray]
 
     def layouts(self) -> Sequence[Layout]:
+        len(self.source)  # It opens the parts of a mix together.
         return [part.layout for part in self.parts or (self.source,)]
 
     def lengths(self, name: str, ids: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._native.search import placed
 from .._support.lazy import lazy
+from .._support.threads import REQUESTS, in_threads
 from ..columns.column import WHOLE, Column, Columns, concatenate, from_records, objects, offsets_of, owner, to_records
 from ..columns.conform import conform
 from ..columns.cuts import joined
@@ -70,11 +71,18 @@ class Concatenated(Derived):
 
     @lazy
     def _firsts(self) -> np.ndarray:
-        return offsets_of([len(part) for part in self.parents])
+        return offsets_of([layout.count for layout in self._layouts])
+
+    @lazy
+    def _layouts(self) -> list[Layout]:
+        """Opening a remote dataset takes several requests, one after the other."""
+        remote = {id(leaf): leaf for leaf in self.leaves() if leaf.files and leaf.files[0].is_remote}
+        in_threads(len, list(remote.values()), REQUESTS)
+        return [part.layout for part in self.parents]
 
     @lazy
     def layout(self) -> Layout:
-        return Layout.joined([part.layout for part in self.parents])
+        return Layout.joined(self._layouts)
 
     @lazy
     def features(self) -> dict[str, Feature]:

@@ -240,7 +240,10 @@ class Reader:
         return View(addresses, ends, firsts, stops, total, is_sound)
 
     def _is_worth_requesting(self, files: np.ndarray, sizes: np.ndarray) -> bool:
-        """Ranges that nothing announced are asked for one by one, until that has cost a part of what copies would."""
+        """Ranges that nothing announced are asked for one by one, until that has cost a part of what copies would.
+
+        Beside extents they are few, so they always are.
+        """
         distinct = np.unique(files)
         is_possible = self._is_plain[distinct].all() and not any(
             self.extents.page_crcs(file, 0, 0) is not None
@@ -250,7 +253,7 @@ class Reader:
         self._requested += (
             int(sizes.sum()) + _REQUEST_COST * min(len(files), 1 + int((np.diff(files) != 0).sum())) if absent else 0
         )
-        return absent > 8 * self._requested or (
+        return absent > 8 * self._requested * (self.extents.current() is None) or (
             absent > 0 and max(self._sizes[file] for file in distinct) + TRAILER > cache.limit()
         )
 
