@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from .. import environments
+from ..harness import compare
 from ..tfrecord import suite, workloads
 from .timing import batches, drain, python_bound_step, share_kept, table
 
@@ -75,13 +76,10 @@ def _read_for_py_spy(name: str, report: str) -> None:
 
 
 def peers() -> None:
-    def row(name: str) -> list[str]:
-        rate = suite.ours(name).rate
-        to_dali = f"{rate / suite.dali(name).rate:.1f}x" if name == "images" else ""
-        return [name, f"{rate:,.0f}", f"{rate / suite.tf_data(name).rate:.1f}x", to_dali]
-
-    header = ["Workload", "Records a second", "To tf.data (target: 6x)", "To DALI (target: 3x)"]
-    table("The default path in an empty loop", header, map(row, workloads.MAIN))
+    """The default path in an empty loop. The targets are 6x tf.data, and 3x DALI on images."""
+    for name in workloads.MAIN:
+        found = {"tf.data": suite.tf_data(name), **({"DALI": suite.dali(name)} if name == "images" else {})}
+        compare(name, {"batches": suite.ours(name)}, found)
 
 
 if __name__ == "__main__":
