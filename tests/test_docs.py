@@ -50,6 +50,7 @@ def without_losses(output):
     return re.sub(r"loss [\d.]+", "loss", output).strip()
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_as_shown_and_resumes_exactly(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,11 +1,13 @@
 """The commands recognise ArrayRecord files, and TFDS directories of them."""
 
+import pytest
 from made_up import named, tensor, write_array_records, write_directory
 from support import all_ids, example, ints, strings
 
 import torchrec_io as rio
 
 
+@pytest.mark.slow
 def test_files_of_any_name_are_read_and_converted(run):
     write_array_records("data", [example(id=ints(i)) for i in range(5)])
     (facts,) = run("inspect", "data", "--json").lines

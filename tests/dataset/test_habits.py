@@ -346,6 +346,7 @@ def test_any_run_of_habits_gives_each_record_once_and_replays_nothing(ds, seed):
         "DataLoader(ds.batch(2), None, num_workers=2, persistent_workers=True)",
     ],
 )
+@pytest.mark.slow
 def test_an_exit_with_a_live_iterator_prints_nothing(ds, tmp_path, loader):
     code = f"""
 import sys

@@ -179,6 +179,7 @@ def test_a_dataset_refuses_to_guess_where_its_workers_are(ds):
 @pytest.mark.parametrize("set_epoch", [False, True])
 @pytest.mark.parametrize("size", [None, 5])
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.slow
 def test_stateful_dataloader(ds, options, size, set_epoch):
     def make():
         dataset = ds.shuffle(seed=0) if size else ds.shuffle(seed=0).batch(5)

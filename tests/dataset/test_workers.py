@@ -54,6 +54,7 @@ def test_a_dataloader_that_batches_has_its_length_and_order_on_any_workers(ds, s
         {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "forkserver"},
     ],
 )
+@pytest.mark.slow
 def test_every_pass_is_new_and_set_epoch_reproduces(ds, options):
     loader, reference = DataLoader(ds.shuffle(seed=0).batch(8), batch_size=None, **options), ds.shuffle(seed=0).batch(8)
     passes = []

@@ -74,6 +74,7 @@ def nests(ds, _):
 
 @pytest.mark.parametrize("make", [passes_on, builds, buffers, seeds_by_worker, peeks_in_one_worker, sorts, nests])
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_a_plain_wrapper_is_split_and_shuffled_anew(files, make, persistent):
     loader = through(make, rio.TFRecordDataset(files).shuffle(), files, persistent_workers=persistent)
     orders = [all_ids(loader) for _ in range(3)]

@@ -63,6 +63,7 @@ def test_a_second_process_loads_what_the_first_compiled(folder):
     assert "43210" in second.splitlines()
 
 
+@pytest.mark.slow
 def test_a_kernel_follows_changes_in_another_file(folder):
     source, found = PARTS, []
     for old, new in [("", ""), ("10", "50"), ("200", "600"), ("3000", "7000"), ("40000", "80000")]:

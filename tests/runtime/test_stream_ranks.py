@@ -5,6 +5,7 @@ import json
 import os
 import sys
 
+import pytest
 from support import steps_of, torchrun, write_numbered
 
 import torchrec_io as rio
@@ -33,6 +34,7 @@ def on_ranks():
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_rank_0s_state_tells_each_rank_its_files_and_ranks_share_a_scan_of_lengths(tmp_path):
     write_numbered(tmp_path / "data", [4] * 1024)
     torchrun(2, __file__, cwd=tmp_path)

@@ -134,6 +134,7 @@ def test_a_long_scan_says_how_long_and_names_the_ways_around(data, server, monke
     assert len(re.findall(r"about \d+ more seconds.*save_index.*index=path.*stream\(\)", capsys.readouterr().err)) == 1
 
 
+@pytest.mark.slow
 def test_ranks_with_separate_caches_scan_the_data_once(data, tmp_path):
     cases = ["len", "stock", "Loader", "spawn", "alone", "stuck", "failing"]
     for case in cases:

@@ -178,6 +178,7 @@ def test_gzip_four_times_the_cache_is_inflated_once_an_epoch(data, cache, monkey
     assert size // 2 < sum(inflated) <= 1.2 * size and peak[0] <= size // 4
 
 
+@pytest.mark.slow
 def test_two_ranks_with_separate_caches_fetch_their_own_halves(data, server, tmp_path, monkeypatch):
     size, ids = write_files(data, 41, 100), []
     rio.TFRecordDataset(data).save_index()

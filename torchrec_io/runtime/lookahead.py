@@ -44,7 +44,9 @@ class Lookahead:
         if not plan.settings.shuffled:
             self._window = min(self._window, room // 4)
         self._has_room = self._size < cache.limit() // 2 or 2.5 * self._window <= room
-        self._lead = _LEAD if 3.5 * self._window <= room else _SHORT_LEAD
+        # Slices of compressed files are rounded up to blocks, so their windows take more room.
+        needed = (3.5 if plan.order.layout.access == Access.IN_RANGES else 6) * self._window
+        self._lead = _LEAD if needed <= room else _SHORT_LEAD
         self._records = max(self._window / plan.order.layout.record_size, 1)  # Of a window.
         self._grids = plan.grids(self._start, self._window)
         is_checked = all(getattr(leaf, "has_checksums", True) for leaf in source.leaves())

@@ -48,6 +48,7 @@ def numbers(folder):
 
 @pytest.mark.parametrize("way", ["append", "overwrite"])
 @pytest.mark.parametrize("fault", ["kill", "raise"])
+@pytest.mark.slow
 def test_a_crash_at_any_step_leaves_the_old_set_or_the_new(way, fault, tmp_path):
     old, new = list(range(6)), list(range(0 if way == "append" else 6, 10))
 

@@ -55,6 +55,7 @@ def test_the_old_spelling_and_content_in_strings(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_lazy_audio_is_its_file_and_a_custom_class_can_be_left_out(tmp_path):
     audio = node("Audio", audio={"shape": shape(None), "dtype": "int64", "encoding": "NONE", "lazyDecode": True})
     features = named({"sound": audio, "own": {"pythonClassName": "mine.Graph", "jsonFeature": {"json": "{}"}}})

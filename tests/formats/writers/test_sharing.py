@@ -118,6 +118,7 @@ for name, format in [("t", TFRECORD), ("m", MINDRECORD)]:
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_raises_and_leaves_the_parents_files_alone(tmp_path):
     """Also if another thread was in the writer at the fork."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([os.path.dirname(__file__), *sys.path])}
