@@ -52,13 +52,14 @@ class Column:
     def take(self, rows: np.ndarray) -> Column:
         """A copy of these rows."""
         present = None if self.present is None else self.present[rows]
-        offsets = []
+        offsets: list[np.ndarray] = []
         for depth, level in enumerate(self.offsets, 1):
             starts = level[rows]
             counts = level[rows + 1] - starts
             if depth == len(self.offsets) and _is_plain(values := self.values):
                 out = np.empty(((bounds := offsets_of(counts))[-1], *values.shape[1:]), values.dtype)
-                _copy_runs(*(a.reshape(-1).view(np.uint8) for a in (values, out)), starts, bounds, values[0].nbytes)
+                source, target = values.reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8)
+                _copy_runs(source, target, starts, bounds, values[0].nbytes)
                 return Column(out, (*offsets, bounds), present, self.loose)
             rows, bounds = ranges(starts, counts)
             offsets.append(bounds)
