@@ -99,13 +99,14 @@ class PadCollate:
             return _each(columns[WHOLE].rows(), spans, lambda rows: self._collate(rows, {}))
         self._check_names(columns)
         batches: list[dict[str, Any]] = [{} for _ in spans]
+        slices = list(itertools.starmap(slice, spans))
 
         def add(key: str, values: Iterable[Any]) -> None:
             for batch, value in zip(batches, values):
                 batch[key] = value
 
         def add_slices(key: str, values: np.ndarray) -> None:
-            add(key, [torch.from_numpy(values[first:stop]) for first, stop in spans])
+            add(key, map(torch.from_numpy, map(values.__getitem__, slices)))
 
         for name, column in columns.items():
             feature, padded = None if column.loose else features[name], []

@@ -7,6 +7,13 @@ from support import framed
 import torchrec_io as rio
 
 
+def test_every_short_size_has_the_crc_that_the_format_gives(tmp_path):
+    payloads, path = [np.random.default_rng(size).bytes(size) for size in range(400)], tmp_path / "x.tfrecord"
+    with rio.TFRecordWriter(path) as writer:
+        writer.write_batch(payloads)
+    assert path.read_bytes() == framed(payloads)
+
+
 @pytest.mark.parametrize("size", [0, 255, 256, 5000, 40_000, (1 << 20) + 1])
 def test_crcs_are_written_and_checked_at_any_size(tmp_path, size):
     payloads, path = [np.random.default_rng(i).bytes(size + i) for i in range(3)], tmp_path / "x.tfrecord"

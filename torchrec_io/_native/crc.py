@@ -8,10 +8,11 @@ import numpy as np
 from crc32c import crc32c as _by_library
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from .compiler import cpu_has
 from .jit import U8, helper
-from .memory import address, call_llvm, load8, load64, prefetch, primitive, shift_right
+from .memory import BYTE, INT, WORD, address, call_llvm, load8, load64, pointer, prefetch, primitive, shift_right
 
 _LANE = 256  # The instruction takes three cycles but starts every cycle, so four lanes of this size run side by side.
 
@@ -73,6 +74,54 @@ def fill_long_crcs(buffer: np.ndarray, starts: np.ndarray, stops: np.ndarray, cr
         crcs[rows] = [_by_library(value, gil_release_mode=len(value) >= _WORTH_THE_GIL) for value in values]
 
 
+_FOLDS = HAS_INSTRUCTION and cpu_has("vpclmulqdq") and cpu_has("avx512bw")
+
+
+def _power_of_x(exponent: int) -> int:
+    value = 1 << 31
+    for _ in range(exponent):
+        value = value >> 1 ^ (value & 1) * 0x82F63B78
+    return value
+
+
+@primitive(types.int64, 5)
+def _folded(context: Any, builder: Any, buffer: Any, at: Any, size: Any, upcoming: Any, first: Any) -> Any:
+    """The CRC of more than 64 bytes, which are taken 64 at a time by carry-less products.
+
+    Zeros in front change nothing, so there is no odd end to branch on. `first` has a bit for each byte to invert.
+    """
+    if not _FOLDS:
+        return size
+    block, words, bits = ir.VectorType(BYTE, 64), ir.VectorType(WORD, 8), ir.VectorType(ir.IntType(1), 64)
+    zeros = builder.and_(builder.neg(size), WORD(63))
+    start = builder.gep(pointer(context, builder, buffer, at, size), [builder.neg(zeros)])
+    factors = words([_power_of_x(512 + 31), _power_of_x(512 - 33)] * 4)
+
+    def place(offset: Any) -> Any:
+        return builder.bitcast(builder.gep(start, [offset]), block.as_pointer())
+
+    def inverted(data: Any, mask: Any) -> Any:
+        return builder.xor(data, builder.sext(builder.bitcast(mask, bits), block))
+
+    def fold(before: Any, data: Any) -> Any:
+        low, high = (call_llvm(builder, "x86.pclmulqdq.512", words, before, factors, BYTE(half)) for half in (0, 17))
+        return builder.xor(builder.xor(low, high), builder.bitcast(data, words))
+
+    used = builder.bitcast(builder.shl(WORD(-1), zeros), bits)
+    head = call_llvm(builder, "masked.load.v64i8.p0", block, place(WORD(0)), INT(1), used, block(None))
+    head = builder.bitcast(inverted(head, builder.shl(first, zeros)), words)
+    spilt = builder.lshr(builder.lshr(first, WORD(1)), builder.sub(WORD(63), zeros))
+    state = cgutils.alloca_once_value(builder, fold(head, inverted(builder.load(place(WORD(64)), align=1), spilt)))
+    with cgutils.for_range_slice(builder, WORD(128), builder.add(size, zeros), WORD(64)) as (offset, _):
+        line = builder.inttoptr(builder.add(upcoming, offset), BYTE.as_pointer())
+        call_llvm(builder, "prefetch.p0", ir.VoidType(), line, INT(0), INT(2), INT(1))
+        builder.store(fold(builder.load(state), builder.load(place(offset), align=1)), state)
+    crc, left = WORD(0), builder.load(state)
+    for word in range(8):
+        crc = call_llvm(builder, "x86.sse42.crc32.64.64", WORD, crc, builder.extract_element(left, INT(word)))
+    return crc
+
+
 @helper
 def _skip_lane(crc: int) -> int:
     low = _SKIP[crc & 255] ^ _SKIP[256 + (crc >> 8 & 255)]
@@ -87,6 +136,8 @@ def crc32c(buffer: U8, at: int, end: int) -> int:
 @helper
 def crc32c_fetching(buffer: U8, at: int, end: int, upcoming: int) -> int:
     """The CRC, while as many bytes at the address `upcoming` are fetched into the processor's cache."""
+    if _FOLDS and end - at > 64:
+        return _folded(buffer, at, end - at, upcoming - 128, 0xF) ^ 0xFFFFFFFF
     crc = 0xFFFFFFFF
     while end - at >= 4 * _LANE:
         a = b = c = d = 0

@@ -5,6 +5,7 @@ Offsets are in bytes and words are little-endian. With NUMBA_BOUNDSCHECK=1 every
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -115,6 +116,53 @@ def copy_inline(target: U8Out, to: int, source: U8, at: int, size: int) -> None:
     for offset in range(0, size - 64, 64):
         copy(target, to + offset, source, at + offset, 64)
     copy(target, to + size - 64, source, at + size - 64, 64)
+
+
+@primitive(types.void, 5)
+def _stream_words(context: Any, builder: Any, target: Any, to: Any, source: Any, at: Any, size: Any) -> None:
+    """Copy 16 bytes to an address that is a multiple of 16."""
+    pair = ir.VectorType(WORD, 2)
+    value = builder.load(pointer(context, builder, source, at, size, pair), align=1)
+    store = builder.store(value, pointer(context, builder, target, to, size, pair), 16)
+    store.set_metadata("nontemporal", builder.module.add_metadata([INT(1)]))
+
+
+@helper
+def stream(target: U8Out, to: int, source: U8, at: int, size: int) -> None:
+    """`copy` past the cache, which is twice as quick if the target is not in it. The kernel must end with `fence`."""
+    head = min(-address(target, to, 0) & 15, size)
+    if head:
+        copy(target, to, source, at, head)
+    while head + 64 <= size:
+        for offset in range(4):
+            _stream_words(target, to + head + 16 * offset, source, at + head + 16 * offset, 16)
+        head += 64
+    while head + 16 <= size:
+        _stream_words(target, to + head, source, at + head, 16)
+        head += 16
+    if head < size:
+        copy(target, to + head, source, at + head, size - head)
+
+
+_ZEROS = np.zeros(1024, np.uint8)
+
+
+@helper
+def stream_zeros(target: U8Out, to: int, size: int) -> None:
+    stop = to + size
+    while to < stop:
+        size = min(stop - to, len(_ZEROS) - (address(target, to, 0) & 63))
+        stream(target, to, _ZEROS, 0, size)
+        to += size
+
+
+@primitive(types.void, 0)
+def fence(context: Any, builder: Any) -> None:
+    """Let other threads see what `stream` has stored."""
+    if platform.machine() in ("x86_64", "AMD64"):  # There a plain fence may be a locked instruction.
+        call_llvm(builder, "x86.sse.sfence", ir.VoidType())
+    else:
+        builder.fence("seq_cst")
 
 
 @primitive(types.void, 3)

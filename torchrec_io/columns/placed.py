@@ -17,12 +17,14 @@ from .column import Column
 class Batching:
     """`edges` will cut the records that are being read into batches, which `padding` will pad.
 
-    Afterwards, `is_direct` tells whether every value went straight into an array of its own batch.
+    If every value then goes straight into its own batch, `placed` is set to roughly the bytes of their arrays.
+    `last` is the last large array or `bytes` that was made for them.
     """
 
     edges: np.ndarray
     padding: Any
-    is_direct: bool = False
+    placed: int = 0
+    last: np.ndarray | bytes | None = None
 
 
 upcoming: ContextVar[Batching | None] = ContextVar("upcoming", default=None)
@@ -67,7 +69,7 @@ class Placed(Column):
             if self.offsets:
                 lengths = np.split(self.lengths_of_rows, self._batching.edges[1:-1])
                 arrays = [a[self._batching.padding.mask(own, a.shape[1])] for a, own in zip(arrays, lengths)]
-            self.values, self._batching.is_direct = np.concatenate(arrays), False
+            self.values, self._batching.placed = np.concatenate(arrays), 0
         return self._values
 
     @values.setter

@@ -7,7 +7,7 @@ import hashlib
 import numpy as np
 
 from .._native.jit import I64, I64Out, helper, kernel
-from .._native.memory import leading_zeros, multiply, shift_right
+from .._native.memory import item, leading_zeros, multiply, set_item, shift_right
 from .._native.search import find_cell
 
 
@@ -29,7 +29,7 @@ def permute(positions: np.ndarray, count: int, key: int) -> np.ndarray:
 def permute_within(positions: np.ndarray, bounds: np.ndarray, key: int) -> np.ndarray:
     """Like `permute`, but a position stays between the two `bounds` that hold it."""
     out = np.empty(len(positions), np.int64)
-    if not _permute(np.ascontiguousarray(positions, np.int64), bounds, key, out):
+    if not _permute(np.ascontiguousarray(positions, np.int64), bounds, key, out, *np.empty((2, 500), np.int64)):
         raise IndexError(f"a position is outside {bounds[0]} to {bounds[-1]}")
     return out
 
@@ -53,11 +53,14 @@ def _scramble(value: int) -> int:
 
 
 @kernel
-def _permute(positions: I64, bounds: I64, key: int, out: I64Out) -> bool:
-    """A Feistel network over the next power of two, applied again until the result is in range."""
-    first = count = cell_key = low_bits = low_mask = high_mask = turns = 0
-    for i in range(len(positions)):
-        value = positions[i]
+def _permute(positions: I64, bounds: I64, key: int, out: I64Out, values: I64Out, places: I64Out) -> bool:
+    """A Feistel network over the next power of two, applied again until the result is in range.
+
+    It takes a run of positions side by side, and then lists those that need another go.
+    """
+    first = count = cell_key = low_bits = low_mask = high_mask = turns = stop = 0
+    while stop < len(positions):
+        start, value = stop, positions[stop]
         if not first <= value < first + count:
             if not bounds[0] <= value < bounds[-1]:
                 return False
@@ -67,14 +70,24 @@ def _permute(positions: I64, bounds: I64, key: int, out: I64Out) -> bool:
             bits = max(64 - leading_zeros(count - 1), 6)  # Fewer bits would reach too few of the permutations.
             low_bits, turns = bits >> 1, 2 if bits > 14 else 6  # Narrow halves mix slowly.
             low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
-        value -= first
-        while count > 1:
-            high, low = value >> low_bits, value & low_mask
-            for turn in range(turns):
-                high ^= _scramble(cell_key ^ low ^ (2 * turn) << 40) & high_mask
-                low ^= _scramble(cell_key ^ high ^ (2 * turn + 1) << 40) & low_mask
-            value = high << low_bits | low
-            if value < count:
-                break
-        out[i] = first + value
+        while stop < min(start + len(values), len(positions)) and first <= item(positions, stop) < first + count:
+            set_item(out, stop, first)
+            set_item(values, stop - start, item(positions, stop) - first)
+            set_item(places, stop - start, stop)
+            stop += 1
+        left = stop - start if count > 1 else 0
+        while left:
+            for turn in range(0, 2 * turns, 2):
+                for i in range(left):
+                    high, low = item(values, i) >> low_bits, item(values, i) & low_mask
+                    high ^= _scramble(cell_key ^ low ^ turn << 40) & high_mask
+                    low ^= _scramble(cell_key ^ high ^ (turn + 1) << 40) & low_mask
+                    set_item(values, i, high << low_bits | low)
+            listed, left = left, 0
+            for i in range(listed):
+                value, place = item(values, i), item(places, i)
+                set_item(out, place, first + value)
+                set_item(values, left, value)
+                set_item(places, left, place)
+                left += value >= count
     return True

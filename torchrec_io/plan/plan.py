@@ -27,7 +27,7 @@ from .windows import FixedWindows, RunningWindows, Windows
 
 __all__ = ["Plan", "Settings", "Turns", "Work"]
 
-_PLANNED_FIRST, _PLANNED_AT_ONCE = 1 << 8, 1 << 15  # Records.
+_PLANNED_FIRST, _PLANNED_AT_ONCE = 1 << 8, 1 << 16  # Records.
 _SORTED_AT_ONCE, _IN_A_WINDOW, _CHUNKED_AT_ONCE, _QUICK_TO_COUNT = 1 << 21, 1 << 19, 1 << 15, 1 << 23
 _ITEMS_IN_A_WINDOW = 256  # Of a mix or a stream: enough rows or batches that few of them are part empty.
 _ENDLESS = 1 << 32
@@ -60,14 +60,17 @@ class Work(NamedTuple):
         return self.start.moved_to(int(self.steps[i]) + 1)
 
     def cut(self, steps: Callable[[float], int]) -> Iterator[Work]:
-        """Parts in turn. `steps` is given the records of a step, and says how many steps the next part has."""
+        """Parts in turn. `steps` is given the records of a step, and says how many the next part may have."""
         first, count = 0, len(self.steps)
         while first < count:
-            stop = min(first + max(steps(len(self.ids) / count), 1), count)
+            parts = -((first - count) // max(steps(len(self.ids) / count), 1))
+            stop = first - (first - count) // parts  # The last is not left much shorter than the others.
             yield self.part(first, stop)
             first = stop
 
     def part(self, first: int, stop: int) -> Work:
+        if stop - first == len(self.steps):
+            return self
         bounds, pieces = self.bounds[first : stop + 1], self.pieces
         a, b = bounds[0], bounds[-1]
         if pieces is not None:
@@ -325,6 +328,8 @@ class Plan:
                 steps = self.steps(at, share, stop) if steps is None or steps.count is None else steps
                 if steps.count is not None and first >= (stop := min(stop, steps.count)):
                     break
+                if records == _PLANNED_AT_ONCE and steps.count is not None and steps.count - stop < (stop - first) // 4:
+                    stop = steps.count
                 numbers, first = np.arange(first, stop), stop
                 numbers = numbers[(at.taken + numbers - at.step) // turns.size % turns.workers == turns.worker]
                 if len(numbers):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from .._support.threads import map_ahead
+from ..columns.memory import Anchors
 from ..columns.placed import hinting
 from ..plan.plan import Turns, Work
 from ..plan.position import Position
@@ -167,7 +168,7 @@ def read_blocks(
         _ = source.features  # Settled before threads would each work it out.
     if repeated and turns.worker == 0 and share.tail == "repeat":
         _warn_of_repeats(repeated, share, pipeline.has_records)
-    waits, kept = pipeline.waits, Kept()
+    waits, kept, anchors = pipeline.waits, Kept(), Anchors()
     packs, parts = bool(pipeline.settings.packing), max(len(pipeline.parts), len(set(map(id, source.leaves()))))
     pacer = Pacer(
         plan.order, pipeline.has_maps and not waits, pipeline.threads, get_worker_info() is not None, packs, parts
@@ -198,7 +199,9 @@ def read_blocks(
                 blocks = prepare(work)
         except Exception as error:
             return step_by_step(work, error)
-        pacer.note(len(work.ids), len(work.steps), time.thread_time() - began, bool(batching and batching.is_direct))
+        pacer.note(len(work.ids), len(work.steps), time.thread_time() - began, batching.placed if batching else 0)
+        if batching and batching.last is not None and pacer.is_large:
+            anchors.hold(batching.last)
         return blocks
 
     lookahead = Lookahead(source, plan, start, share, turns.workers)

@@ -21,7 +21,7 @@ from ..plan.steps import Share
 from ..sources.base import Fetcher, Source
 from ..storage import cache
 
-_LOCAL_BYTES = 256 << 20
+_LOCAL_BYTES = 600 << 20
 _MOST_RECORDS = 1 << 19
 _HINTS = 4  # How many hints make up the whole look ahead.
 _SAMPLES = 24  # Of each block, in the steps that the scout looks at.

@@ -56,7 +56,7 @@ _MAX_MAPPED_FILES = 16384
 # Data stays mapped if it takes at most this share of memory. If not, its pages are dropped each time so much is read.
 _KEPT_SHARE, _MAX_RESIDENT = 0.25, 2 << 30
 _PREFETCHED = 8
-_SECOND, _SPARE_LOOKS = 10**9, 128
+_SECOND, _SPARE_LOOKS, _SECONDS_SAVED = 10**9, 8, 16  # So many more looks a second, which may be saved up.
 _WORTH_OVERLAPPING = 4096
 _STATX = 256  # The bytes at the start of a kernel's work space that `statx` fills.
 _REQUEST_COST, _JOINED_GAP = 64 << 10, 16 << 10  # In bytes.
@@ -119,7 +119,8 @@ class _Checks:
         """Whether no map has faulted, and those of the files that are due are unchanged. Ask after reading."""
         now = time.monotonic_ns()
         since = max(now - _SECOND, self._lap)
-        spent = max(self._spent, now - _SECOND) + min(len(files), len(self._looked)) * _SECOND // _SPARE_LOOKS
+        cost = min(len(files), len(self._looked)) * _SECOND // _SPARE_LOOKS
+        spent = max(self._spent, now - _SECONDS_SAVED * _SECOND) + cost
         if spent <= now:
             self._spent, since = spent, now
         if not _any_due(files, self._looked, self._owed, since):

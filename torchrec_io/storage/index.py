@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from .._native.jit import I64, I64Out, kernel
-from .._native.memory import address_of, bytes_at, load64
+from .._native.memory import address_of, bytes_at, load64, prefetch
 from .._native.search import find_cell
 from .._support.threads import REQUESTS, in_threads
 from ..columns.blobs import Blobs
@@ -35,6 +35,7 @@ from .tables import Tables
 
 _QUICK_BYTES = 32 << 20
 _QUICK_FILES = 256
+_PREFETCHED = 32
 _FOUND, _OUTSIDE, _NOT_LOADED, _OUT_OF_ORDER = range(4)
 _STALE = "the file is not the one that its saved index was made from; call save_index() again"
 
@@ -312,7 +313,8 @@ def _look_up(
         return status
     start_signs = size_signs = 0
     for i in range(len(ids)):  # A loop of its own lets the cache misses overlap.
-        run = files[i]
+        run, later = files[i], min(i + _PREFETCHED, len(ids) - 1)
+        prefetch(places[2 * files[later]] + 8 * width * (ids[later] - firsts[files[later]]))
         offsets = bytes_at(places[2 * run] + 8 * width * (ids[i] - firsts[run]), 16 * width)
         for k in range(len(parts)):
             to, start = k * len(ids) + i, load64(offsets, 8 * parts[k]) - bias

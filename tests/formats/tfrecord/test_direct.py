@@ -159,6 +159,60 @@ def test_an_entry_that_is_nearly_that_of_the_first_record_is_read_as_it_is_alone
             assert last_of(first, changed) == last_of(changed)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_records_of_single_numbers_are_read_side_by_side_whatever_comes_between(tmp_path, seed):
+    rng, names = np.random.default_rng(seed), ["a", "count", "a_key_of_17_bytes", "x"]
+    features = {name: rio.Feature("float32" if name == "x" else "int64", default=3) for name in names}
+    rows = [
+        {**{name: int(rng.integers(1 << rng.integers(1, 56))) for name in names}, "x": i / 8} for i in range(12_000)
+    ]
+    payloads = []
+    for i, row in enumerate(rows):
+        odd = rng.integers(4 + seed) if i % 701 == 700 else None
+        row["count"] = [-1, 1 << 56][odd] if odd in (0, 1) else row["count"]
+        stored = {name: floats(value) if name == "x" else ints(value) for name, value in row.items()}
+        if odd == 2:
+            stored = dict(reversed(stored.items()))
+        if odd == 3:
+            stored["other"] = ints(1)
+        payloads.append(example(**stored))
+        if odd == 4:  # Messages that are put end to end merge, and the last value counts.
+            payloads[-1], row["a"] = payloads[-1] + example(a=ints(9)), 9
+        if odd == 5:
+            payloads[-1], row["a"] = example(b=stored.pop("a"), **stored), 3
+    ds = rio.TFRecordDataset(write_payloads(tmp_path / "data", payloads), features)
+    for size in (500, 12_000):
+        expected = [{n: [row[n] for row in rows[at : at + size]] for n in names} for at in range(0, 12_000, size)]
+        assert plain(list(ds.batch(size))) == expected
+
+
+def test_steps_that_only_look_even_from_their_ends_are_not_taken_for_even(tmp_path):
+    even = [[1.0] * 20] * 40
+    uneven = [*even[:20], [2.0] * 19, [3.0] * 21, *even[:18]]
+    payloads = [example(frames=[floats(*step) for step in steps]) for steps in (even, uneven)]
+    assert len(payloads[0]) == len(payloads[1])
+    path = write_payloads(tmp_path / "data", [payloads[0]] * 5 + [payloads[1]])
+    ragged = rio.TFRecordDataset(path, {"frames": rio.Feature("float32", (None, None))}).batch(1).threads(0)
+    assert plain(list(ragged)[5]["frames_step_length"]) == [list(map(len, uneven))]
+    with pytest.raises(rio.SchemaError, match="record 5"):
+        list(rio.TFRecordDataset(path, {"frames": rio.Feature("float32", (None, 20))}).batch(1).threads(0))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_long_values_are_copied_and_padded_at_any_alignment(tmp_path, side):
+    rng = np.random.default_rng(0)
+    sounds = [rng.integers(1, 256, size, np.uint8) for size in [*range(9000, 9070), 1023, 1024, 1025, 20_001]]
+    payloads = (example(sound=strings(s.tobytes()), blob=strings(s.tobytes()), x=floats(*s[:-9])) for s in sounds)
+    features = {"sound": rio.Feature("uint8", (None,), encoding="raw"), "x": rio.Feature("float32", (None,))}
+    ds = rio.TFRecordDataset(write_payloads(tmp_path / "data", payloads), {**features, "blob": rio.Feature("bytes")})
+    for batch in [*ds.batch(len(sounds), side=side), *ds.batch(len(sounds), side=side)]:
+        assert batch["blob"] == [sound.tobytes() for sound in sounds]
+        for name, rows in {"sound": sounds, "x": [sound[:-9] for sound in sounds]}.items():
+            spare = [batch[name].shape[1] - len(row) for row in rows]
+            expected = [np.pad(row, (n, 0) if side == "left" else (0, n)) for row, n in zip(rows, spare)]
+            assert np.array_equal(batch[name], expected)
+
+
 def test_a_batch_holds_no_values_but_its_own(tmp_path):
     _, ds = written(tmp_path / "data", 17)
     for batch in ds.batch(5):

@@ -17,7 +17,6 @@ from ...errors import RowError, nearest
 from ...features import Feature
 from ...storage.gather import View
 from ...storage.index import Index
-from .fill import LARGE, Form, Targets, direct_form
 from .framing import FOOTER, HEADER
 from .locate import (
     ALL_MEMORY,
@@ -38,6 +37,7 @@ from .locate import (
     locate,
     locate_in_maps,
 )
+from .targets import LARGE, Form, Targets, direct_form
 
 _NUMBERS: dict[int, np.dtype] = {FLOAT: np.dtype(np.float32), INT64: np.dtype(np.int64)}
 _NONE = np.empty(0, np.int64)

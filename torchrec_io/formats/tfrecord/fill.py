@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Mapping
-from typing import NamedTuple
-
-import numpy as np
-
 from ..._native.jit import I64, U8, I64Out, U8Out, gil_kernel, helper, kernel
 from ..._native.memory import (
-    SLACK,
     address,
     bytes_at,
     clear,
     copy,
     copy_inline,
     data_of,
+    fence,
     item,
     load32,
     prefetch,
@@ -27,192 +20,43 @@ from ..._native.memory import (
     store8,
     store32,
     store64,
+    stream,
+    stream_zeros,
 )
 from ..._native.wire import field_size, read_field, read_varints, short_varint
-from ...columns.blobs import blank_bytes
-from ...columns.column import Column, Columns
-from ...columns.memory import allocator
-from ...columns.padding import fill_of
-from ...columns.placed import Placed, upcoming
-from ...features import Feature
-from ...storage.gather import View
-from .framing import BLOCK_BYTES, BLOCK_RECORDS, FOOTER, HEADER, is_intact
+from .framing import BLOCK_BYTES, BLOCK_RECORDS, HEADER, is_intact
 from .locate import (
+    ALL_MEMORY,
     ANY_KIND,
     BYTES,
-    COLUMNS,
-    FLAGS,
     FLOAT,
-    IN_CONTEXT,
     IN_LISTS,
     INT64,
-    MAX_COUNT,
-    MAX_WIDTH,
-    MIN_COUNT,
-    MIN_WIDTH,
-    PRESENT,
-    Keys,
     count_values,
     like_steps,
-    locate_records,
+    looks_even,
     open_feature,
-    outputs_for,
 )
 
-# How a query's values are laid out. All but `_FLAT` are final, and take the content of a record's one bytes value.
-_FLAT, _FIXED, _PADDED, _OBJECTS = range(4)
+# How a query's values are laid out. All but `FLAT` are final, and take the content of a record's one bytes value.
+FLAT, FIXED, PADDED, OBJECTS = range(4)
 
 # What the kernel is told of each query. Arrays are given by their `id`.
-# - `_FLAT`: `_SIZE` values go end to end to `_VALUES`, floats among integers to `_FLOATS`, and the offsets of rows and
+# - `FLAT`: `SIZE` values go end to end to `ARRAY`, floats among integers to `_FLOATS`, and the offsets of rows and
 #   of `_STEP_COUNT` steps to `_ROWS` and `_STEPS`.
-# - `_FIXED`: `_VALUES` is the place in a list of the first batch's array. A row is `_SIZE` bytes.
-# - `_PADDED`: the same, but `_ROWS` has each row's length and `_STEPS` each batch's width, in steps of `_SIZE` bytes.
+# - `FIXED`: `ARRAY` is the place in a list of the first batch's array, or of one for all of them if `_JOINT`. A row is
+#   `SIZE` bytes.
+# - `PADDED`: the same, but `_ROWS` has each row's length and `_STEPS` each batch's width, in steps of `SIZE` bytes.
 #   The rest of a row is filled with the word `_PAD`, on the left if `_LEFT`.
-# - `_OBJECTS`: `_VALUES` has the address of each row, and `_ROWS` its size.
-_LAYOUT, _KIND, _SIZE, _VALUES, _FLOATS, _ROWS, _STEPS, _STEP_COUNT, _PAD, _LEFT, _NEXT_VALUE, _NEXT_STEP, _COLUMNS = (
-    range(13)
-)
+# - `OBJECTS`: `ARRAY` has the address of each row, and `_ROWS` its size.
+LAYOUT, KIND, SIZE, ARRAY, _FLOATS, _ROWS, _STEPS, _STEP_COUNT, _PAD, _LEFT = range(10)
+_JOINT, _NEXT_VALUE, _NEXT_STEP, FIELDS = range(10, 14)
 
-LARGE = 2048
-"""Smaller records are copied together sooner than they are visited twice in their maps."""
-_FEW, _SHORT_ROW, _SCRATCH = 4, 8 << 10, 192 << 10
-_LONGEST_BYTES = 32 << 20  # `Blobs` asks for huge pages from here on.
-
-
-class Form(NamedTuple):
-    """How values that are stored as `kind` can be copied into their final place. A step has `size` bytes."""
-
-    layout: int
-    kind: int
-    size: int
-    feature: Feature
-
-    @property
-    def is_fixed(self) -> bool:
-        return self.layout == _FIXED
-
-
-def direct_form(feature: Feature) -> Form | None:
-    if feature.optional or isinstance(feature.shape, str) or None in feature.shape[1:] or not feature.unit:
-        return None
-    if feature.dtype == "bytes":
-        return None if feature.shape or feature.encoding else Form(_OBJECTS, BYTES, 1, feature)
-    if feature.encoding == "raw" and feature.dtype not in ("bool", "bfloat16", "str"):
-        kind = BYTES
-    elif not feature.encoding and feature.dtype in ("float32", "int64"):
-        kind = FLOAT if feature.dtype == "float32" else INT64
-    else:
-        return None
-    return Form(_FIXED if feature.is_fixed else _PADDED, kind, feature.unit * feature.numpy_dtype.itemsize, feature)
-
-
-class Targets:
-    """Where the values of each query are to go. Queries are added in order, and the caller keeps their columns."""
-
-    def __init__(self, count: int, spans: np.ndarray) -> None:
-        self._count, self.has_ranges = count, False
-        hint = upcoming.get()
-        self._batching = hint if hint and hint.edges[-1] == self._count > 0 else None
-        self._edges = self._batching.edges if self._batching else np.array([0, self._count])
-        self._rows = [stop - first for first, stop in itertools.pairwise(self._edges.tolist())]
-        self._spans, self._queries, self._empty = spans.reshape(-1), spans.shape[1], allocator.get()
-        self._table, self._arrays, self._held = list[int](), list[np.ndarray](), list[np.ndarray]()
-
-    def add_flat(self, kind: int, size: int, values: np.ndarray, floats: np.ndarray, *offsets: np.ndarray) -> None:
-        """Bytes values are not copied: `values` takes all their starts and then all their stops."""
-        steps = (id(offsets[1]), len(offsets[1]) - 1) if offsets[1:] else (0, 0)
-        self._table += _FLAT, kind, size, id(values), id(floats), id(offsets[0]), *steps, 0, 0, 0, 0
-        self.has_ranges |= values.ndim > 1 and size > 0
-
-    def add_direct(self, query: int, total: list[int], form: Form, name: str) -> Column | None:
-        """The final column, unless the records are not all stored as `form` expects."""
-        layout, kind, _, feature = form
-        each = 1 if kind == BYTES else feature.unit
-        is_even = total[PRESENT] == self._count and total[MIN_COUNT] == total[MAX_COUNT] == each
-        if total[FLAGS] == IN_CONTEXT | kind:
-            fits = is_even or (layout == _PADDED and kind != BYTES)
-        else:
-            fits = layout == _PADDED and kind != BYTES and total[FLAGS] == IN_LISTS | kind
-            fits = fits and total[MIN_WIDTH] == total[MAX_WIDTH] == each
-        if not fits:
-            return None
-        if layout != _FIXED:
-            return self._add_padded(query, form, name) if layout == _PADDED else self._add_objects(query)
-        return self.add_fixed(form, name)
-
-    def add_fixed(self, form: Form, name: str) -> Column:
-        _, kind, size, feature = form
-        empty, shape, dtype = self._empty, feature.shape, feature.numpy_dtype
-        arrays = [empty((rows, *shape), dtype) for rows in self._rows]
-        self._table += _FIXED, kind, size, len(self._arrays), 0, 0, 0, 0, 0, 0, 0, 0
-        self._arrays += arrays
-        return Placed.of(arrays, self._batching, name) if self._batching else Column(arrays[0])
-
-    def _add_padded(self, query: int, form: Form, name: str) -> Column | None:
-        _, kind, size, feature = form
-        dtype, batching = feature.numpy_dtype, self._batching
-        if not batching or batching.padding.layout != "padded" or feature.default is not None or dtype.itemsize > 8:
-            return None
-        padding, limit = batching.padding, batching.padding.limit_for(name)
-        lengths, offsets, widths, most = self._measure(query, kind, size if kind == BYTES else feature.unit)
-        if not 0 <= most <= (math.inf if limit is None else limit):
-            return None
-        try:
-            fill = fill_of(padding, name, dtype)
-        except ValueError:  # The feature may never be padded, or by another name.
-            return None
-        word = 0 if fill is None else int(fill.repeat(8 // dtype.itemsize).view(np.int64)[0])
-        if limit is not None or padding.multiple_of > 1:
-            widths = np.asarray(padding.width(name, widths), np.int64)
-        empty, inner = self._empty, feature.shape[1:]
-        arrays = [empty((rows, width, *inner), dtype) for rows, width in zip(self._rows, widths.tolist())]
-        left = padding.side == "left"
-        self._table += _PADDED, kind, size, len(self._arrays), 0, id(lengths), id(widths), 0, word, left, 0, 0
-        self._arrays += arrays
-        self._held.append(widths)
-        return Placed.of(arrays, batching, name, lengths, offsets)
-
-    def _add_objects(self, query: int) -> Column | None:
-        sizes, _, _, most = self._measure(query, BYTES, 1)
-        if not 0 <= most < _LONGEST_BYTES:
-            return None
-        values, contents = blank_bytes(sizes)
-        self._table += _OBJECTS, BYTES, 1, id(contents), 0, id(sizes), 0, 0, 0, 0, 0, 0
-        self._held += contents, sizes
-        return Column(values)
-
-    def _measure(self, query: int, kind: int, unit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-        found = (
-            np.empty(self._count, np.int64),
-            np.empty(self._count + 1, np.int64),
-            np.empty(len(self._rows), np.int64),
-        )
-        return *found, _measure(self._spans, query, self._queries, kind == BYTES, unit, self._edges, *found)
-
-    def fill(self, base: int, size: int, starts: np.ndarray, stops: np.ndarray, seals: np.ndarray) -> tuple[int, int]:
-        """Copy from the buffer at `base`, and check any payloads that have `seals`. Returns what `_fill` does."""
-        listed = self._listed(len(seals) > 0 or size < LARGE * self._count)
-        return _fill(base, size, self._spans, self._edges, *listed, starts, stops, seals)
-
-    def _listed(self, may_be_direct: bool) -> tuple[np.ndarray, np.ndarray]:
-        if self._batching and may_be_direct:
-            self._batching.is_direct = _FLAT not in self._table[_LAYOUT::_COLUMNS]
-        return np.array(self._table, np.int64), np.fromiter(map(id, self._arrays), np.int64, len(self._arrays))
-
-    @classmethod
-    def read_fixed(cls, view: View, keys: Keys, forms: Mapping[str, Form]) -> Columns | None:
-        """Features of fixed shapes, whose arrays can be made before any record is seen. None for any misfit."""
-        targets = cls(len(view.starts), np.empty((0, len(forms)), np.int64))
-        columns = {name: targets.add_fixed(form, name) for name, form in forms.items()}
-        spans, totals, status, table = outputs_for(min(len(view.starts), _SCRATCH // 16 // len(forms) + 1), keys)
-        records, wanted = (view.addresses, view.starts, view.stops), (keys.text, keys.bounds, keys.query_of)
-        work = np.empty(_SCRATCH, np.uint8), spans, totals, status, table
-        listed = targets._listed(True)
-        return columns if _read_fixed(*records, *wanted, *work, targets._edges, *listed) else None
+_FEW, _SHORT_ROW, _STREAMED = 4, 8 << 10, 1024
 
 
 @gil_kernel
-def _measure(
+def measure(
     spans: I64,
     query: int,
     queries: int,
@@ -266,7 +110,10 @@ def _copy_values(buffer: U8, kind: int, at: int, end: int, count: int, values: i
 
 
 @helper
-def _pad(out: U8Out, word: int) -> None:
+def _pad(out: U8Out, word: int, streams: bool) -> None:
+    if not word and streams:
+        stream_zeros(out, 0, len(out))
+        return
     if not word:
         clear(out, 0, len(out))
         return
@@ -299,27 +146,30 @@ def _fill_block(
 
     Returns the record at fault, or -1. A mapped file may have changed since it was located, so no size is trusted.
     """
-    layout, kinds, unit = target[_LAYOUT], target[_KIND], target[_SIZE]
+    layout, kinds, unit = target[LAYOUT], target[KIND], target[SIZE]
     values, floats, size, done, step = to, to, unit, target[_NEXT_VALUE], target[_NEXT_STEP]
-    has_steps = layout == _FLAT and target[_STEPS] != 0
+    in_maps = len(buffer) == ALL_MEMORY
+    streams = in_maps and layout != FLAT and (layout != PADDED or room > _SHORT_ROW)
+    has_steps = layout == FLAT and target[_STEPS] != 0
     rows = bytes_at(data_of(target[_ROWS]) if target[_ROWS] else 0, 8 * stop + 8)
     steps = bytes_at(data_of(target[_STEPS]) if has_steps else 0, 8 * target[_STEP_COUNT] + 8)
-    if layout == _FLAT:
+    if layout == FLAT:
         floats = data_of(target[_FLOATS])
-    elif layout == _PADDED and room <= _SHORT_ROW:  # One call is quicker than one for each row.
-        _pad(bytes_at(to, room * (stop - first)), target[_PAD])
+    elif layout == PADDED and room <= _SHORT_ROW:  # One call is quicker than one for each row.
+        _pad(bytes_at(to, room * (stop - first)), target[_PAD], False)
     for record in range(first, stop):
         place, extent = item(spans, span), item(spans, span + 1)
         span, at, end = span + stride, place >> 8, (place >> 8) + (extent >> 32)
-        if layout != _FLAT:
-            used = unit if layout == _FIXED else unit * item(rows, record)
-            values = item(bytes_at(to, 8 * stop), record) if layout == _OBJECTS else to + room * (record - first)
-            if layout == _PADDED:
+        if layout != FLAT:
+            used = unit if layout == FIXED else unit * item(rows, record)
+            values = item(bytes_at(to, 8 * stop), record) if layout == OBJECTS else to + room * (record - first)
+            if layout == PADDED:
                 if room > _SHORT_ROW:
-                    _pad(bytes_at(values if target[_LEFT] else values + used, room - used), target[_PAD])
+                    _pad(bytes_at(values if target[_LEFT] else values + used, room - used), target[_PAD], True)
                 values += (room - used) * target[_LEFT]
             floats, size, done = values, used >> (0 if kinds == BYTES else 2 if kinds == FLOAT else 3), 0
         if place & IN_LISTS:
+            is_first = in_maps
             while at < end:
                 _, start, after = read_field(buffer, at, end)
                 kind, start, _ = open_feature(buffer, start, after)
@@ -329,8 +179,13 @@ def _fill_block(
                     return record
                 if has_steps and step + run > target[_STEP_COUNT]:
                     return record
+                if is_first and at + run * length < end and looks_even(buffer, kind, at, start, after, end):
+                    return record
+                is_first = False
                 for _ in range(run):
-                    if kind == FLOAT and width >= 16:
+                    if kind == FLOAT and streams and not width & 3:
+                        stream(bytes_at(out, 4 * size), 4 * done, buffer, at + header, 4 * width)
+                    elif kind == FLOAT and width >= 16:
                         copy_inline(bytes_at(out, 4 * size), 4 * done, buffer, at + header, 4 * width)
                     elif not _copy_values(buffer, kind, at + header, at + length, width, out, size, done):
                         return record
@@ -338,43 +193,54 @@ def _fill_block(
                     if has_steps:
                         step += 1
                         set_item(steps, step, done)
-        elif layout != _FLAT and kinds == BYTES:
+        elif layout != FLAT and kinds == BYTES:
             at = read_field(buffer, at, end)[1]
             if end - at != size:
                 return record
-            copy(bytes_at(values, size), 0, buffer, at, size)
+            if streams and size >= _STREAMED:
+                stream(bytes_at(values, size), 0, buffer, at, size)
+            else:
+                copy(bytes_at(values, size), 0, buffer, at, size)
         elif place & ANY_KIND:
             count, out = extent & 0xFFFFFFFF, floats if place & FLOAT else values
             if done + count > size or (has_steps and step == target[_STEP_COUNT]):
                 return record
-            if not _copy_values(buffer, place & ANY_KIND, at, end, count, out, size, done):
+            if streams and place & FLOAT and 4 * count >= _STREAMED:
+                stream(bytes_at(out, 4 * size), 4 * done, buffer, at, 4 * count)
+            elif not _copy_values(buffer, place & ANY_KIND, at, end, count, out, size, done):
                 return record
             done += count
             if has_steps:
                 step += 1
                 set_item(steps, step, done)
-        if layout == _FLAT:
+        if layout == FLAT:
             set_item(rows, record + 1, step if has_steps else done)
     target[_NEXT_VALUE], target[_NEXT_STEP] = done, step
     return -1
 
 
 @helper
-def _fill_queries(
-    buffer: U8, spans: I64, first: int, stop: int, targets: I64Out, arrays: I64, batch: int, row: int
+def address_of_row(target: I64, arrays: I64, room: int, edges: I64, batch: int, record: int) -> int:
+    batch = 0 if target[_JOINT] else batch
+    return data_of(arrays[target[ARRAY] + batch]) + room * (record - edges[batch])
+
+
+@helper
+def fill_queries(
+    buffer: U8, spans: I64, first: int, stop: int, targets: I64Out, arrays: I64, edges: I64, batch: int, record: int
 ) -> tuple[int, int]:
-    """Copy each query in turn of some records, the first of which is this row of this batch."""
-    queries = len(targets) // _COLUMNS
+    """Copy each query in turn of some spans' records, which are in this batch from this record on."""
+    queries = len(targets) // FIELDS
     for query in range(queries):
-        target = targets[query * _COLUMNS : (query + 1) * _COLUMNS]
-        layout, kind, room, span = target[_LAYOUT], target[_KIND], target[_SIZE], 2 * (first * queries + query)
-        if layout == _PADDED:
+        target = targets[query * FIELDS : (query + 1) * FIELDS]
+        layout, kind, room, span = target[LAYOUT], target[KIND], target[SIZE], 2 * (first * queries + query)
+        if layout == PADDED:
             room *= item(bytes_at(data_of(target[_STEPS]), 8 * batch + 8), batch)
-        if layout == _FIXED or layout == _PADDED:
-            to = data_of(arrays[target[_VALUES] + batch]) + room * row
+        if layout == FIXED or layout == PADDED:
+            to = address_of_row(target, arrays, room, edges, batch, record)
         else:
-            to = data_of(target[_VALUES])
-        if layout == _FIXED and kind != BYTES and room == (4 if kind == FLOAT else 8):
+            to = data_of(target[ARRAY])
+        if layout == FIXED and kind != BYTES and room == (4 if kind == FLOAT else 8):
             if _copy_scalars(buffer, spans, span, 2 * queries, kind == FLOAT, bytes_at(to, room * (stop - first))):
                 continue
         wrong = _fill_block(buffer, spans, span, 2 * queries, first, stop, target, to, room)
@@ -384,14 +250,14 @@ def _fill_queries(
 
 
 @kernel
-def _fill(
+def fill(
     base: int, size: int, spans: I64, edges: I64, targets: I64Out, arrays: I64, starts: I64, stops: I64, seals: I64
 ) -> tuple[int, int]:
     """Returns the record and query of a varint that is too long, a raw value of another size or a bad CRC, or -1."""
-    buffer, queries = bytes_at(base, size), len(targets) // _COLUMNS
-    for at in range(0, len(targets), _COLUMNS):
+    buffer, queries = bytes_at(base, size), len(targets) // FIELDS
+    for at in range(0, len(targets), FIELDS):
         for offsets in (targets[at + _ROWS], targets[at + _STEPS]):
-            if offsets and targets[at + _LAYOUT] == _FLAT:
+            if offsets and targets[at + LAYOUT] == FLAT:
                 store64(bytes_at(data_of(offsets), 8), 0, 0)
     for batch in range(len(edges) - 1):
         stop = edges[batch]
@@ -407,7 +273,7 @@ def _fill(
                     stops[stop - 1], stops[min(2 * stop - first, len(stops)) - 1] if not len(seals) else 0, 64
                 ):
                     prefetch(base + at)
-            wrong, query = _fill_queries(buffer, spans, first, stop, targets, arrays, batch, first - edges[batch])
+            wrong, query = fill_queries(buffer, spans, first, stop, targets, arrays, edges, batch, first)
             if wrong >= 0:
                 return wrong, query
             for record in range(first, stop if len(seals) else first):
@@ -415,63 +281,5 @@ def _fill(
                 prefetch_range(starts[later] - HEADER, stops[later])
                 if not is_intact(buffer, starts[record], stops[record], seals[record], starts[later] + 1024):
                     return record, 0
+    fence()
     return -1, -1
-
-
-@kernel
-def _read_fixed(
-    origins: I64,
-    starts: I64,
-    stops: I64,
-    text: U8,
-    bounds: I64,
-    query_of: I64,
-    scratch: U8Out,
-    spans: I64Out,
-    totals: I64Out,
-    status: I64Out,
-    table: I64Out,
-    edges: I64,
-    targets: I64Out,
-    arrays: I64,
-) -> bool:
-    """Copy, check, locate and fill a few records at a time, in the same scratch space. False for any misfit."""
-    none = status[:0]
-    for batch in range(len(edges) - 1):
-        stop = edges[batch]
-        while stop < edges[batch + 1]:
-            first, before = stop, starts[stop] - HEADER
-            while stop < min(first + len(status), edges[batch + 1]) and stops[stop] - before + FOOTER + SLACK <= len(
-                scratch
-            ):
-                stop += 1
-            count, base, size = stop - first, address(scratch, 0, 0) - before, before + len(scratch)
-            if not count:
-                return False
-            _, faults = locate_records(
-                base,
-                size,
-                starts[first:stop],
-                stops[first:stop],
-                text,
-                bounds,
-                query_of,
-                False,
-                table,
-                spans,
-                totals,
-                status,
-                origins[first:stop],
-                none,
-            )
-            for query in range(len(targets) // _COLUMNS):
-                kind, total = targets[query * _COLUMNS + _KIND], totals[query * COLUMNS :]
-                each = 1 if kind == BYTES else targets[query * _COLUMNS + _SIZE] // (4 if kind == FLOAT else 8)
-                is_even = total[PRESENT] == count and total[MIN_COUNT] == each and total[MAX_COUNT] == each
-                if faults or total[FLAGS] != IN_CONTEXT | kind or not is_even:
-                    return False
-            for at in range(0, count, BLOCK_RECORDS):
-                end, row = min(at + BLOCK_RECORDS, count), first + at - edges[batch]
-                if _fill_queries(bytes_at(base, size), spans, at, end, targets, arrays, batch, row)[0] >= 0:
-                    return False
-    return True

@@ -211,6 +211,12 @@ def copy_some(buffer: U8Out, starts: I64, stops: I64, origins: I64, first: int) 
     stop = first
     while stop < min(first + BLOCK_RECORDS, len(starts)) and starts[stop] - starts[first] < BLOCK_BYTES:
         stop += 1
+    return stop if copy_checked(buffer, starts, stops, origins, first, stop) else -1
+
+
+@helper
+def copy_checked(buffer: U8Out, starts: I64, stops: I64, origins: I64, first: int, stop: int) -> bool:
+    """Copy these records, and say whether they are intact. As many after them are fetched meanwhile."""
     # Random reads wait on memory. Asked for together, they wait together.
     for record in range(stop, min(2 * stop - first, len(starts))):
         prefetch_range(origins[record] - HEADER, origins[record] + stops[record] - starts[record] + FOOTER)
@@ -220,8 +226,8 @@ def copy_some(buffer: U8Out, starts: I64, stops: I64, origins: I64, first: int) 
     for record in range(first, stop):
         upcoming = origins[min(record + stop - first, len(starts) - 1)] + 1024
         if not is_intact(buffer, starts[record], stops[record], load32(buffer, stops[record]), upcoming):
-            return -1
-    return stop
+            return False
+    return True
 
 
 @kernel

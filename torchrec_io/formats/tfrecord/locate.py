@@ -51,7 +51,7 @@ ALL_MEMORY = 1 << 55
 """The size of a buffer at address 0, in which offsets are addresses."""
 _NONE = np.empty(0, np.int64)
 _PREFETCHED, _GUESSED = 16, 4
-_PATTERN = 8  # The words that `_learn` notes for each entry of the first record.
+PATTERN = 8  # The words that `_learn` notes for each entry of the first record.
 
 SECTION_SUFFIXES = ("@context", "@feature_lists")
 """Added to a name to pick one of two features that share it."""
@@ -113,7 +113,8 @@ def locate(payloads: Blobs, keys: Keys, stop_at_unknown: bool = False) -> Locate
 def locate_in_maps(view: View, keys: Keys, seals: np.ndarray) -> Located | None:
     """`locate` for unchecked payloads where they are mapped, or None unless all are canonical. Spans hold addresses.
 
-    `seals` takes the CRC that was stored after each payload before it was looked at.
+    `seals` takes the CRC that was stored after each payload before it was looked at. Steps that `looks_even` are
+    counted without being read, so filling has to see that they are.
     """
     return _at_once(keys.text[:0], (0, ALL_MEMORY, view.addresses, view.ends), keys, _NONE, seals)
 
@@ -289,24 +290,33 @@ def _widen(totals: I64Out, least: int, value: int) -> None:
 
 
 @helper
+def _has_same_header(buffer: U8, at: int, other: int, size: int) -> bool:
+    difference = 0
+    for offset in (0, (size - 4) >> 1, size - 4):
+        difference |= load32(buffer, at + offset) ^ load32(buffer, other + offset)
+    return not difference
+
+
+@helper
 def like_steps(buffer: U8, kind: int, at: int, values: int, stop: int, end: int) -> int:
     """How many steps in a row, from the one at `at`, are floats with the same header and so the same width."""
-    if kind != FLOAT or not 6 <= values - at <= 12:
-        return 1
-    run, other, middle, last = 1, stop, (values - at - 4) >> 1, values - at - 4
-    while other + stop - at <= end:
-        difference = 0
-        for offset in (0, middle, last):
-            difference |= load32(buffer, at + offset) ^ load32(buffer, other + offset)
-        if difference:
-            break
-        run, other = run + 1, other + stop - at
+    run, other = 1, stop
+    if kind == FLOAT and 6 <= values - at <= 12:
+        while other + stop - at <= end and _has_same_header(buffer, at, other, values - at):
+            run, other = run + 1, other + stop - at
     return run
 
 
 @helper
-def _count_steps(buffer: U8, at: int, end: int, totals: I64Out, total: int) -> tuple[int, int]:
-    """The flags and the count of values of a FeatureList message."""
+def looks_even(buffer: U8, kind: int, at: int, values: int, stop: int, end: int) -> bool:
+    """Whether all the steps are probably like the first, judging by the last."""
+    is_whole = kind == FLOAT and 6 <= values - at <= 12 and not (end - at) % (stop - at)
+    return is_whole and _has_same_header(buffer, at, end - (stop - at), values - at)
+
+
+@helper
+def _count_steps(buffer: U8, at: int, end: int, totals: I64Out, total: int, guesses: bool) -> tuple[int, int]:
+    """The flags and the count of values of a FeatureList message. Whoever asks for `guesses` must check them."""
     flags, count, steps = IN_LISTS, 0, 0
     while at < end:
         tag, start, stop = read_field(buffer, at, end)
@@ -314,7 +324,10 @@ def _count_steps(buffer: U8, at: int, end: int, totals: I64Out, total: int) -> t
         width = count_values(buffer, kind, start, stop)
         if tag != FIELD_1 or width < 0:
             return _IRREGULAR, -1
-        run = like_steps(buffer, kind, at, start, stop, end)
+        if guesses and not steps and looks_even(buffer, kind, at, start, stop, end):
+            run = (end - at) // (stop - at)
+        else:
+            run = like_steps(buffer, kind, at, start, stop, end)
         flags, count, steps, at = flags | kind, count + run * width, steps + run, at + run * (stop - at)
         _widen(totals, total + MIN_WIDTH, width)
     totals[total + STEPS] += steps
@@ -334,17 +347,23 @@ def _learn(text: U8, key: int, size: int, found: int, patterns: I64Out, at: int)
 
 
 @helper
-def _match(buffer: U8, at: int, end: int, patterns: I64, pattern: int) -> tuple[int, int, int, int]:
+def pattern_at(patterns: I64, at: int) -> tuple[int, ...]:
+    first = item(patterns, at), item(patterns, at + 1), item(patterns, at + 2), item(patterns, at + 3)
+    second = item(patterns, at + 4), item(patterns, at + 5), item(patterns, at + 6), item(patterns, at + 7)
+    return first + second
+
+
+@helper
+def match(buffer: U8, at: int, end: int, pattern: tuple[int, ...]) -> tuple[int, int, int, int]:
     """The query, flags, start and size of the number in the entry at `at`. The size is 0 unless it fits the pattern."""
-    key, mask = item(patterns, pattern), item(patterns, pattern + 1)
-    last, found = item(patterns, pattern + 2), item(patterns, pattern + 3)
+    key, mask, last, found, front, middle, back, tags = pattern
     head, start = load32(buffer, at), at + key + 10
     size = (head >> 8 & 0xFF) - key - 8
     wrong = head & 0xFFFF00FF ^ (key << 24 | FIELD_1 << 16 | FIELD_1)
-    for word in range(3):
-        wrong |= load64(buffer, at + 4 + (word * last >> 1)) & mask ^ item(patterns, pattern + 4 + word)
+    wrong |= load64(buffer, at + 4) & mask ^ front
+    wrong |= (load64(buffer, at + 4 + (last >> 1)) & mask ^ middle) | (load64(buffer, at + 4 + last) & mask ^ back)
     # After the key come three tags, each with a size that grows with the number's.
-    wrong |= load64(buffer, at + 4 + key) & 0xFFFFFFFFFFFF ^ (item(patterns, pattern + 7) + size * 0x010001000100)
+    wrong |= load64(buffer, at + 4 + key) & 0xFFFFFFFFFFFF ^ (tags + size * 0x010001000100)
     length = 4 if found & FLOAT else (trailing_zeros(~load64(buffer, start) & ~0x7F7F7F7F7F7F7F7F) >> 3) + 1
     fits = (wrong == 0) & (size == length) & (size <= 8) & (start + size <= end)
     return found >> 8, found & 0xFF, start, size * fits
@@ -383,6 +402,7 @@ def locate_records(
     """Returns how many records were done, and how many of those have a status other than `_FINE`.
 
     With `origins`, records are first copied from those addresses and checked. With `seals`, they lie in maps.
+    The second half of `table` is left with a pattern for each entry of the first record, or zeros if it is no number.
     """
     buffer, ahead = bytes_at(base, size), 0
     table, patterns = table[: len(table) >> 1], table[len(table) >> 1 :]
@@ -405,16 +425,16 @@ def locate_records(
             seals[record] = load32(buffer, stops[record])
         row = 2 * queries * record
         clear(spans, 8 * row, 16 * queries)
-        at, fault, pattern = starts[record], _FINE, -_PATTERN
+        at, fault, pattern = starts[record], _FINE, -PATTERN
         while at < stops[record] and not fault:
             section, stop, at = read_field(buffer, at, stops[record])
             if section != FIELD_1 and section != FIELD_2:
                 fault = _REWRITE
             is_list = section == FIELD_2
             while stop < at and not fault:
-                pattern += _PATTERN
+                pattern += PATTERN
                 if pattern < len(patterns) and item(patterns, pattern) and not is_list:
-                    query, flags, start, used = _match(buffer, stop, at, patterns, pattern)
+                    query, flags, start, used = match(buffer, stop, at, pattern_at(patterns, pattern))
                     span, total = row + 2 * query, query * COLUMNS
                     if used and not item(spans, span):  # The first record has settled the other totals.
                         set_item(spans, span, start << 8 | flags)
@@ -437,7 +457,7 @@ def locate_records(
                     fault = _IN_BOTH if bool(item(spans, span) & IN_LISTS) != is_list else _REWRITE
                     break
                 if is_list:
-                    flags, count = _count_steps(buffer, start, stop, totals, total)
+                    flags, count = _count_steps(buffer, start, stop, totals, total, len(seals) > 0)
                 else:
                     kind, start, _ = open_feature(buffer, start, stop)
                     flags, count = kind | IN_CONTEXT, count_values(buffer, kind, start, stop)
