@@ -27,7 +27,7 @@ from .windows import FixedWindows, RunningWindows, Windows
 
 __all__ = ["Plan", "Settings", "Turns", "Work"]
 
-_PLANNED_FIRST, _PLANNED_AT_ONCE = 1 << 8, 1 << 16  # Records.
+_PLANNED_FIRST, _PLANNED_AT_ONCE, _PLAIN_AT_ONCE = 1 << 8, 1 << 15, 1 << 17  # Records.
 _SORTED_AT_ONCE, _IN_A_WINDOW, _CHUNKED_AT_ONCE, _QUICK_TO_COUNT = 1 << 21, 1 << 19, 1 << 15, 1 << 23
 _ITEMS_IN_A_WINDOW = 256  # Of a mix or a stream: enough rows or batches that few of them are part empty.
 _ENDLESS = 1 << 32
@@ -314,7 +314,7 @@ class Plan:
         marked = self._marked(at, share)
         for name, found in marked.items():
             found.resume([mark for own, *mark in json.loads(at.marks or "[]") if own == name])
-        most = min(_PLANNED_AT_ONCE, 64 * self.order.layout.count)
+        most = min(_PLANNED_AT_ONCE if self._by_length or self.settings.streams else _PLAIN_AT_ONCE, 64 * self.order.layout.count)
         if self.order.is_windowed and self.order.layout.access:
             most = min(most, max(self.order.window // 4 // turns.workers, 16))
         records, per_step = (
@@ -328,7 +328,7 @@ class Plan:
                 steps = self.steps(at, share, stop) if steps is None or steps.count is None else steps
                 if steps.count is not None and first >= (stop := min(stop, steps.count)):
                     break
-                if records == _PLANNED_AT_ONCE and steps.count is not None and steps.count - stop < (stop - first) // 4:
+                if records == _PLAIN_AT_ONCE and steps.count is not None and steps.count - stop < (stop - first) // 4:
                     stop = steps.count
                 numbers, first = np.arange(first, stop), stop
                 numbers = numbers[(at.taken + numbers - at.step) // turns.size % turns.workers == turns.worker]

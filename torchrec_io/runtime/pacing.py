@@ -11,18 +11,18 @@ from ..plan.order import Order
 
 # A task's seconds and its most bytes. It is long enough to make the cost of handing it over small, and short enough to
 # stay in cache. A worker hands over nothing, and pays for each page that it first touches.
-_TASK, _WORKER_TASK = (0.001, 8 << 20), (0.0005, 1 << 20)
+_TASK, _WORKER_TASK = (0.003, 8 << 20), (0.0005, 1 << 20)
 # Packing has more to set up, the more so for a mix. Its rows take many times the bytes of their records.
 _PACKING_TASK, _MIXED_PACKING_TASK = (0.008, 2 << 20), (0.016, 4 << 20)
 _PART_SECONDS, _EXTENTS_AS_PARTS, _LONGEST = 0.002, 5, 0.1
 _LONG_TASK_BYTES = 3 << 20
-_TASK_RECORDS = 1 << 16
+_TASK_RECORDS = 1 << 17
 _AHEAD_BYTES = 288 << 20
 
 # Whatever its size, a task takes about a millisecond from a loop that wants the GIL. So as a pass goes on, tasks grow
 # until each feeds the loop for a while. A direct task puts each value straight into its batch, and needs no cache.
 _FEEDS_SECONDS, _SHARE_OF_PASS = 0.1, 1 / 12
-_GROWN_TASK, _GROWN_DIRECT_TASK, _LEAST_DIRECT_BYTES = (0.008, 24 << 20), (0.03, 144 << 20), 16 << 20
+_GROWN_TASK, _GROWN_DIRECT_TASK, _LEAST_DIRECT_BYTES = (0.008, 24 << 20), (0.04, 144 << 20), 16 << 20
 _SHARE_OF_BYTES = 1 / 200  # More memory than before has to be faulted in, which a loop that waits would feel.
 _KEEPS_UP, _FADING = 0.7, 0.8
 
@@ -86,7 +86,7 @@ class Pacer:
         if not is_direct and busy > _KEEPS_UP:
             return 0
         most_seconds, most_bytes = _GROWN_DIRECT_TASK if is_direct else _GROWN_TASK
-        most_seconds = min(most_seconds, max((now - self._began) * _SHARE_OF_PASS, 2 * self._task[0]))
+        most_seconds = min(most_seconds, max((now - self._began) * _SHARE_OF_PASS, self._task[0]))
         if busy > _KEEPS_UP:
             affordable = min(_AHEAD_BYTES / (1 + busy), self._bytes * _SHARE_OF_BYTES, most_bytes)
             most_bytes = max(int(affordable), _LEAST_DIRECT_BYTES)

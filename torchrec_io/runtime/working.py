@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import glob
 import itertools
 import json
@@ -43,7 +44,13 @@ def _hear(told: Launch | None) -> None:
     launch = told
 
 
-os.register_at_fork(before=_before_fork, after_in_child=lambda: _hear(_forking.launch))
+def _after_fork() -> None:
+    _hear(_forking.launch)
+    if launch:  # A full collection, if one is due, would copy the parent's whole heap in each epoch's workers.
+        gc.freeze()
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 send_along(watch_launch, _hear)
 
 

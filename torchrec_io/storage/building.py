@@ -131,7 +131,8 @@ class _Build:
         def watch(stored: int) -> None:
             nonlocal done
             more, done = max(stored - done, 0), max(stored, done)
-            self._progress.note(more, self._parts.beat(more))
+            if more or _has_own_entry(file):
+                self._progress.note(more, self._parts.beat(more))
 
         if found := form.known_scan(file):
             entry = Entry.of(found, None, file.size, form.width)

@@ -72,7 +72,8 @@ class Entry(NamedTuple):
         note, packed = note_of(found, compression, size), bytearray()
         seed = _seed(note)
         note["offsets"] = list(pack(found.offsets.reshape(-1), width, seed, packed))
-        columns = {name: pack(values, 0, seed, packed) for name, values in (found.columns or {}).items()}
+        given = {} if found.columns is None else found.columns
+        columns = {name: pack(given[name], 0, seed, packed) for name in given}
         return cls._holding(note, columns, packed)
 
     @classmethod
@@ -82,10 +83,12 @@ class Entry(NamedTuple):
         return cls(note, Holder(np.frombuffer(packed, np.uint8)))
 
     def with_sums(self, sums: Sums) -> Entry:
-        columns, packed = json.loads(self.note["columns"]), bytearray(self.packed())
-        if sums.by_page:
-            columns[CRCS] = pack(np.array(sums.pages, np.int64), 0, self.seed, packed)
-        return self._holding({**self.note, "crc": sums.crc, "head": (sums.pages or [0])[0]}, columns, packed)
+        note = {**self.note, "crc": sums.crc, "head": (sums.pages or [0])[0]}
+        if not sums.by_page:
+            return Entry(note, self.holder, self.at)
+        columns, packed = json.loads(note["columns"]), bytearray(self.packed())
+        columns[CRCS] = pack(np.array(sums.pages, np.int64), 0, self.seed, packed)
+        return self._holding(note, columns, packed)
 
     @property
     def seed(self) -> int:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from isal import isal_zlib
 
+from .._native.jit import I64, gil_kernel
+from .._native.memory import item
 from .._support.threads import LOOKUPS, in_threads
 from ..errors import CorruptRecordError
 from .datafile import DataFile
@@ -77,21 +79,30 @@ class Packing(NamedTuple):
 def pack(values: np.ndarray, step: int, seed: int, out: bytearray) -> Packing:
     """Append values, none of them negative, to `out`. `seed` ties the checksums to the data that they describe."""
     step = step if PAGE % max(step, 1) == 0 else 0
-
-    def pages() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for start in range(0, len(values), PAGE):
-            page = values[start : start + PAGE].astype(np.int64, copy=False)
-            yield page[:step], page[step:] - page[:-step] if step else page
-
-    ends = [int(end) for _, rest in pages() if len(rest) for end in (rest.min(), rest.max())] or [0]
-    low = min(ends)
-    size = next(size for size in (0, 1, 2, 4, 8) if max(ends) - low < 1 << 8 * size)
-    packing = Packing(len(out), len(values), low, size, step, int(values.max(initial=0)))
-    for head, rest in () if packing.is_constant else pages():
-        body = head.astype("<i8").tobytes() + bytes(step * size)
+    values = np.ascontiguousarray(values, np.int64)
+    low, high, most = _extremes(values, step)
+    size = next(size for size in (0, 1, 2, 4, 8) if high - low < 1 << 8 * size)
+    packing = Packing(len(out), len(values), low, size, step, most)
+    for start in () if packing.is_constant else range(0, len(values), PAGE):
+        page = values[start : start + PAGE]
+        rest = page[step:] - page[:-step] if step else page
+        body = page[:step].astype("<i8").tobytes() + bytes(step * size)
         body += (rest - low).astype(f"<u{size}").tobytes() if size else b""
         out += body + _crc(body, seed, len(out))
     return packing
+
+
+@gil_kernel
+def _extremes(values: I64, step: int) -> tuple[int, int, int]:
+    """The least and the most of what pages will hold after their first `step` values, and the largest value."""
+    low, high, most = 1 << 62, -(1 << 62), 0
+    for start in range(0, len(values), PAGE):
+        for at in range(start, min(start + PAGE, len(values))):
+            most = max(most, item(values, at))
+            if at >= start + step:
+                held = item(values, at) - (item(values, at - step) if step else 0)
+                low, high = min(low, held), max(high, held)
+    return (low, high, most) if low <= high else (0, 0, most)
 
 
 def _crc(body: Any, seed: int, at: int) -> bytes:

@@ -175,9 +175,9 @@ def open_for_scan(
         file.check_unchanged()
         return
     with open_with_start(file, whole=True) as (file, stored), contextlib.ExitStack() as stack:
-        compression, path, crc, out = detect(file), staged_path(file), 0, None
+        compression, crc, out = detect(file), 0, None
         if needs_staging(file, compression) and fits:
-            stack.enter_context(cache.lock(path))
+            stack.enter_context(cache.lock(path := staged_path(file)))
             out = stack.enter_context(cache.writing(path))
 
         def keep(data: memoryview) -> None:

@@ -50,6 +50,27 @@ def test_arrays_come_back_with_dtype_and_shape(tmp_path, shapes):
             np.testing.assert_array_equal(found[name], array, strict=True)
 
 
+@pytest.mark.parametrize("odd", [None, [], ["a", b"b"], [bytearray(b"a"), "b"], (b"a",), [np.str_("é"), "b"]])
+@pytest.mark.parametrize("kind", [bytes, str])
+def test_lists_of_strings_are_written_as_the_format_has_them(tmp_path, odd, kind):
+    sizes = [0, 1, 127, 128, 1010, 1015, 1016, 1017, 1021, 1024, 20_000, *range(50)]
+    rows = [["é" * (i % 2) + "x" * size] * (1 + i % 3) for i, size in enumerate(sizes)]
+    rows = rows if kind is str else [[word.encode() for word in row] for row in rows]
+    rows[30] = rows[30] if odd is None else odd
+    stored = [[word.encode() if isinstance(word, str) else bytes(word) for word in row] for row in rows]
+    expected = framed([example(words=strings(*row) if row else b"") for row in stored])
+    written(tmp_path / "one", [{"words": row} for row in rows])
+    with TFRecordWriter(tmp_path / "all") as writer:
+        writer.write_batch({"words": rows})
+    assert (tmp_path / "one").read_bytes() == (tmp_path / "all").read_bytes() == expected
+
+
+@pytest.mark.parametrize(("odd", "cause"), [(["a", 1], "mixes strings"), (["a", "\ud800"], "surrogate")])
+def test_a_list_with_a_string_that_cannot_be_written_is_named(tmp_path, odd, cause):
+    with TFRecordWriter(tmp_path / "data") as writer, pytest.raises(rio.SchemaError, match=f"record 57.*{cause}"):
+        writer.write_batch({"words": [["a"]] * 57 + [odd]})
+
+
 def test_what_the_lists_cannot_hold_is_not_narrowed(tmp_path):
     record = {
         "double": np.array([0.1, 1e300]),

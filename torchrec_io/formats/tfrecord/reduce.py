@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..._native.memory import as_bytes, with_slack
-from ...columns.codecs import protos, tensor_proto
+from ...columns.codecs import tensor_proto
 from ...columns.column import Column, offsets_of
 from ...columns.values import as_array, is_bfloat16, is_tensor
 from .encode import ABSENT, BYTES, FIELDS, FLOATS, INTEGERS, NO_KIND, STEPS, Cells, encode_steps
+from .strings import bytes_lists
 
 Value: TypeAlias = tuple[int, bytes, str | None]
 """A form, its bytes, and the type that a reader would infer, which must be the same in all records or None."""
@@ -134,16 +135,11 @@ def _sequence(items: Sequence[Any]) -> Value:
 
 
 def _strings(items: Sequence[Any]) -> Value:
-    if type(items[0]) is bytes:
-        try:
-            return FIELDS, protos.message("BytesList", value=items).SerializeToString(), "bytes"
-        except TypeError:  # Some item is of another kind.
-            pass
-    kinds = set(map(type, items))
-    if not all(issubclass(kind, _TEXT) for kind in kinds):
-        raise ValueError("mixes strings with other values")
-    listed = protos.message("BytesList", value=map(str.encode if kinds == {str} else _as_text, items))
-    return FIELDS, listed.SerializeToString(), "bytes"
+    if not (found := bytes_lists([items if type(items) is list else list(items)])):
+        if not all(isinstance(item, _TEXT) for item in items):
+            raise ValueError("mixes strings with other values")
+        return _strings(list(map(_as_text, items)))
+    return FIELDS, found[0].tobytes(), "bytes"
 
 
 def _steps(items: Sequence[Any]) -> Value:
@@ -166,12 +162,17 @@ def reduce_column(column: Any) -> tuple[Cells, str] | None:
     elif isinstance(column, np.ndarray) and column.dtype != object and not np.ma.is_masked(column):
         values, ndim, lengths = np.asarray(column), column.ndim - 1, np.full(len(column), column.size // len(column))
     elif (kinds := set(map(type, column))) in ({bytes}, {str}):
-        if len(column[0]) > _LARGE_VALUE:  # As records they are encoded a block at a time, which stays in cache.
+        if (
+            len(next(iter(column))) > _LARGE_VALUE
+        ):  # As records they are encoded a block at a time, which stays in cache.
             return None
         try:
             return Cells.of(np.full(len(column), BYTES), list(map(SCALARS[kinds.pop()], column))), "bytes"
         except UnicodeError:  # Going value by value finds its place.
             return None
+    elif kinds == {list} and type(next(iter(next(iter(column))), None)) in (bytes, str):
+        lists = bytes_lists(list(column))
+        return lists and (Cells(np.full(len(column), FIELDS), *lists), "bytes")
     elif kinds == {np.ndarray} and len(found := {(a.dtype, a.ndim) for a in column}) == 1 and found.pop()[1] == 1:
         values, ndim, lengths = np.concatenate(list(column)), 1, np.fromiter(map(len, column), np.int64)
     else:
