@@ -1,5 +1,6 @@
 """Datasets under real DataLoader workers."""
 
+import gc
 import itertools
 
 import pytest
@@ -94,3 +95,9 @@ def test_an_error_keeps_its_type_and_message_and_the_worker_survives(ds, tmp_pat
         with pytest.raises(rio.CorruptRecordError, match=r"part-001.tfrecord, record 0, byte offset 0: .*CRC"):
             list(loader)
     loader._iterator._shutdown_workers()  # Left to the garbage collector, torch waits five seconds for each.
+
+
+def test_a_forked_worker_never_collects_its_parents_heap(ds):
+    frozen = ds.map(lambda record: gc.get_freeze_count())
+    assert next(iter(DataLoader(frozen, None, num_workers=1, multiprocessing_context="fork"))) > 10_000
+    assert next(iter(frozen)) < 10_000

@@ -314,7 +314,8 @@ class Plan:
         marked = self._marked(at, share)
         for name, found in marked.items():
             found.resume([mark for own, *mark in json.loads(at.marks or "[]") if own == name])
-        most = min(_PLANNED_AT_ONCE if self._by_length or self.settings.streams else _PLAIN_AT_ONCE, 64 * self.order.layout.count)
+        most = _PLANNED_AT_ONCE if self._by_length or self.settings.streams else _PLAIN_AT_ONCE
+        most = min(most, 64 * self.order.layout.count)
         if self.order.is_windowed and self.order.layout.access:
             most = min(most, max(self.order.window // 4 // turns.workers, 16))
         records, per_step = (

@@ -45,11 +45,11 @@ class Pacer:
         # Each dataset costs a task some time whatever its size, and so do a window's many extents.
         least = 0 if has_maps else min(_PART_SECONDS * (parts - 1 + _EXTENTS_AS_PARTS * order.by_file), _LONGEST)
         self._task = (least, _LONG_TASK_BYTES) if least > seconds else (seconds, size)
-        self._grows = not (has_maps or in_worker or packs) and threads != 0
         self.least = 1 if has_maps else min(self._most / 8, self._task[1] / self._record_size / 8, 32)
         self._records, self._task_bytes, self._step_seconds, self._timed = self.least, 1.0, math.inf, 0
         self._chosen = _chosen_threads(in_worker) if threads is None else threads
         self._cores = usable_cores() if self._chosen is None else 0
+        self._grows = not (has_maps or in_worker or packs) and self._chosen != 0
         self._began = self._noted = math.inf
         self._busy, self._bytes = 1.0, 0.0
         self._lately = 0.0, 0.0, 0.0  # Seconds that have passed, seconds of reading, and records.

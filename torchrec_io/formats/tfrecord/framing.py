@@ -224,7 +224,8 @@ def copy_checked(buffer: U8Out, starts: I64, stops: I64, origins: I64, first: in
         size = HEADER + stops[record] - starts[record] + FOOTER
         copy(buffer, starts[record] - HEADER, bytes_at(origins[record] - HEADER, size), 0, size)
     for record in range(first, stop):
-        upcoming = origins[min(record + stop - first, len(starts) - 1)] + 1024
+        is_long = stops[record] - starts[record] > 1024
+        upcoming = origins[min(record + stop - first, len(starts) - 1)] + 1024 if is_long else origins[record]
         if not is_intact(buffer, starts[record], stops[record], load32(buffer, stops[record]), upcoming):
             return False
     return True
