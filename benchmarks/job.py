@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-PASSES, SECONDS = 7, 3.0
+PASSES, LEAST_SECONDS, SECONDS = 7, 0.5, 3.0
 
 
 class Job(NamedTuple):
@@ -41,7 +41,7 @@ def main(target: str, arguments: dict[str, Any]) -> None:
     tallied, is_slow = time.perf_counter() - began, result["first_pass"] > 3 * SECONDS
     result["records"], result["checksum"] = int(sum(t[0] for t in tallies)), float(sum(t[1] for t in tallies))
     times = [min(tallied, result["first_pass"])] if is_slow and tallied > 3 * SECONDS else []  # Two passes will do.
-    while len(times) < PASSES and sum(times) < SECONDS:
+    while (len(times) < PASSES or sum(times) < LEAST_SECONDS) and sum(times) < SECONDS:
         job.tidy()
         began = time.perf_counter()
         for _ in job.run():

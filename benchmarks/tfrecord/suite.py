@@ -25,12 +25,18 @@ def ours(name: str, interface: str = "batches", workers: int = 0) -> Result:
     return measure(None, f"{HERE}.ours:read", name=name, folder=folder_of(name), interface=interface, workers=workers)
 
 
+_best_setups: dict[str, dict[str, int]] = {}
+
+
 def tf_data(name: str) -> Result:
+    """Its setups are tried once in a run."""
     # Parallel readers win only with large records; with small ones they are several times slower.
     is_large = sum(path.stat().st_size for path in folder_of(name).iterdir()) > 5000 * workloads.WORKLOADS[name].records
     setups = [{}, {"buffer_size": 4 << 20}, *[{"readers": 2}] * (is_large or name == "many_files")]
-    target = f"{HERE}.with_tensorflow:read"
-    return best(*(measure("tensorflow", target, name=name, folder=folder_of(name), **setup) for setup in setups))
+    setups, target = [_best_setups[name]] if name in _best_setups else setups, f"{HERE}.with_tensorflow:read"
+    results = [measure("tensorflow", target, name=name, folder=folder_of(name), **setup) for setup in setups]
+    _best_setups[name] = setups[results.index(best(*results))]
+    return best(*results)
 
 
 def dali(name: str) -> Result:

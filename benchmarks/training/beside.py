@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import subprocess
 import sys
@@ -9,10 +10,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from .. import environments
 from ..harness import compare
@@ -20,21 +24,41 @@ from ..tfrecord import suite, workloads
 from .timing import batches, drain, python_bound_step, share_kept, table
 
 KEPT = {"tokens": 0.95, "clicks": 0.90, "speech": 0.95, "images": 0.95}
-_SAMPLES_A_SECOND, _SAMPLED_SECONDS = 500, 4
+_SAMPLES_A_SECOND, _SAMPLED_SECONDS = 500, 8
 
 
 def step() -> None:
+    """The last two rows show what any reader costs: the DataLoader, and a second core at work on as many bytes."""
     threads, train = torch.get_num_threads(), python_bound_step()
 
-    def row(name: str) -> list[str]:
-        drain(batches(name))
-        fed = iter(DataLoader(batches(name).repeat(), batch_size=None))
-        alone, kept = share_kept(train, itertools.repeat(None), fed, rounds=15)
-        return [name, f"{alone * 1000:.1f} ms", f"{kept:.1%}", f"{KEPT[name]:.0%}"]
+    def row(name: str, items: Any, target: str = "") -> list[str]:
+        alone, kept = share_kept(train, itertools.repeat(None), iter(DataLoader(items, batch_size=None)), rounds=15)
+        return [name, f"{alone * 1000:.1f} ms", f"{kept:.1%}", target]
+
+    def rows() -> Iterator[list[str]]:
+        for name, target in KEPT.items():
+            drain(batches(name))
+            yield row(name, batches(name).repeat(), f"{target:.0%}")
+        yield row("nothing", _Copying(0))
+        yield row("a plain copy of images' bytes", _Copying(7_040_000))
 
     torch.set_num_threads(1)
-    table("A step that is bound by Python", ["Workload", "Step", "Speed kept", "Target"], map(row, KEPT))
+    table("A step that is bound by Python", ["Workload", "Step", "Speed kept", "Target"], rows())
     torch.set_num_threads(threads)
+
+
+class _Copying(IterableDataset):
+    """Gives zeros, while a thread copies `size` bytes for each, 16 at a time."""
+
+    def __init__(self, size: int) -> None:
+        self._source, self._target = np.ones((2, 16 * size), np.uint8)
+
+    def __iter__(self) -> Iterator[int]:
+        with ThreadPoolExecutor(1) as pool:
+            while True:
+                if len(self._source):
+                    pool.submit(np.copyto, self._target, self._source)
+                yield from [0] * 16
 
 
 def gil() -> None:
@@ -76,10 +100,17 @@ def _read_for_py_spy(name: str, report: str) -> None:
 
 
 def peers() -> None:
-    """The default path in an empty loop. The targets are 6x tf.data, and 3x DALI on images."""
-    for name in workloads.MAIN:
-        found = {"tf.data": suite.tf_data(name), **({"DALI": suite.dali(name)} if name == "images" else {})}
-        compare(name, {"batches": suite.ours(name)}, found)
+    """The default path in an empty loop, in three rounds, since a machine's speed drifts."""
+    ratios = collections.defaultdict[str, list[float]](list)
+    for _, name in itertools.product(range(3), workloads.MAIN):
+        found = {"tf.data": suite.tf_data(name)}
+        ours = suite.ours(name)
+        found |= {"DALI": suite.dali(name)} if name == "images" else {}
+        compare(name, {"batches": ours}, found)
+        for peer, result in found.items():
+            ratios[f"{name} to {peer}"].append(ours.rate / result.rate)
+    rows = ([title, *(f"{ratio:.2f}x" for ratio in sorted(own))] for title, own in ratios.items())
+    table("The targets are 6x tf.data, and 3x DALI", ["Ratio", "Least", "Median", "Most"], rows)
 
 
 if __name__ == "__main__":
