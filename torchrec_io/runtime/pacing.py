@@ -15,7 +15,7 @@ _TASK, _WORKER_TASK = (0.003, 8 << 20), (0.0005, 1 << 20)
 # Packing has more to set up, the more so for a mix. Its rows take many times the bytes of their records.
 _PACKING_TASK, _MIXED_PACKING_TASK = (0.008, 2 << 20), (0.016, 4 << 20)
 _PART_SECONDS, _EXTENTS_AS_PARTS, _LONGEST = 0.002, 5, 0.1
-_LONG_TASK_BYTES = 3 << 20
+_LONG_TASK_BYTES, _PART_BYTES = 3 << 20, 384 << 10
 _TASK_RECORDS = 1 << 17
 _AHEAD_BYTES = 288 << 20
 
@@ -44,7 +44,9 @@ class Pacer:
             seconds, size = _MIXED_PACKING_TASK if parts > 1 else _PACKING_TASK
         # Each dataset costs a task some time whatever its size, and so do a window's many extents.
         least = 0 if has_maps else min(_PART_SECONDS * (parts - 1 + _EXTENTS_AS_PARTS * order.by_file), _LONGEST)
-        self._task = (least, _LONG_TASK_BYTES) if least > seconds else (seconds, size)
+        self._task = (
+            (least, min(max(_LONG_TASK_BYTES, parts * _PART_BYTES), _TASK[1])) if least > seconds else (seconds, size)
+        )
         self.least = 1 if has_maps else min(self._most / 8, self._task[1] / self._record_size / 8, 32)
         self._records, self._task_bytes, self._step_seconds, self._timed = self.least, 1.0, math.inf, 0
         self._chosen = _chosen_threads(in_worker) if threads is None else threads
@@ -65,9 +67,10 @@ class Pacer:
 
     def note(self, records: int, steps: int, seconds: float, placed: int = 0) -> None:
         """`placed` is the bytes that a direct task has written."""
-        seconds, size = max(seconds, 1e-6), max(records * self._record_size, placed, 1)
-        most_seconds, most_bytes = self._task
-        wanted = records * min(most_seconds / seconds, most_bytes / size)
+        seconds, stored = max(seconds, 1e-6), max(records * self._record_size, 1)
+        size, (most_seconds, most_bytes) = max(stored, placed), self._task
+        # Padding counts against the cache, which only the plain task is meant to fit.
+        wanted = records * min(most_seconds / seconds, most_bytes / (size if self._task == _TASK else stored))
         if self._grows:
             wanted = max(wanted, self._grown(records, seconds, size, placed > 0))
         self._records = max(self.least, min(wanted, max(4 * records, self._records), self._most))
