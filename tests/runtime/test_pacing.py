@@ -20,7 +20,7 @@ def tasks(monkeypatch, step_seconds, threads=2, count=400, direct=True, **option
     for _ in range(count):
         steps = max(pacer.steps(BATCH), 1)
         seconds, size = steps * BATCH * 1e-5, steps * BATCH * RECORD
-        clock[0] += max(steps * step_seconds, seconds / max(threads, 1))
+        clock[0] += max(steps * step_seconds, seconds / (2 if threads is None else max(threads, 1)))
         pacer.note(steps * BATCH, steps, seconds, size * direct)
         found.append((steps, size * (pacer.room()[1] + 1)))
     return found
@@ -33,6 +33,13 @@ def test_a_quick_loop_gets_many_steps_from_a_task_and_a_slow_one_holds_few(monke
 
 def test_a_short_pass_keeps_its_tasks_short(monkeypatch):
     assert max(steps for steps, _ in tasks(monkeypatch, 0, count=50)) <= 2
+
+
+def test_on_few_cores_a_loop_that_waits_holds_no_more_in_a_long_pass(monkeypatch):
+    monkeypatch.delenv("TORCHREC_IO_THREADS", raising=False)
+    monkeypatch.setattr(pacing, "usable_cores", lambda: 2)
+    found = tasks(monkeypatch, 0, None, 3000)
+    assert found[-1] == found[20]
 
 
 @pytest.mark.parametrize("threads", [1, 2, 4, 16])

@@ -91,7 +91,8 @@ class Pacer:
         most_seconds, most_bytes = _GROWN_DIRECT_TASK if is_direct else _GROWN_TASK
         most_seconds = min(most_seconds, max((now - self._began) * _SHARE_OF_PASS, self._task[0]))
         if busy > _KEEPS_UP:
-            affordable = min(_AHEAD_BYTES / (1 + busy), self._bytes * _SHARE_OF_BYTES, most_bytes)
+            is_worth_it = not 0 < self._cores <= _FEWEST_THREADS  # So few threads do not queue for the GIL.
+            affordable = min(_AHEAD_BYTES / (1 + busy), self._bytes * _SHARE_OF_BYTES, most_bytes) * is_worth_it
             most_bytes = max(int(affordable), _LEAST_DIRECT_BYTES)
         return min(records * min(most_seconds / seconds, most_bytes / size), _FEEDS_SECONDS * read / max(passed, 1e-6))
 
