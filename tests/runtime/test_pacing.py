@@ -31,6 +31,11 @@ def test_a_quick_loop_gets_many_steps_from_a_task_and_a_slow_one_holds_few(monke
     assert max(steps for steps, _ in tasks(monkeypatch, 0.2)[3:]) == 1
 
 
+def test_small_batches_for_a_very_quick_loop_do_not_fill_all_the_room(monkeypatch):
+    monkeypatch.setitem(globals(), "BATCH", 4)
+    assert tasks(monkeypatch, 0.0002, direct=True)[-1][0] <= 32
+
+
 def test_a_short_pass_keeps_its_tasks_short(monkeypatch):
     assert max(steps for steps, _ in tasks(monkeypatch, 0, count=50)) <= 2
 

@@ -21,7 +21,7 @@ _AHEAD_BYTES = 288 << 20
 
 # Whatever its size, a task takes about a millisecond from a loop that wants the GIL. So as a pass goes on, tasks grow
 # until each feeds the loop for a while. A direct task puts each value straight into its batch, and needs no cache.
-_FEEDS_SECONDS, _SHARE_OF_PASS = 0.1, 1 / 12
+_FEEDS_SECONDS, _MOST_STEPS, _SHARE_OF_PASS = 0.1, 32, 1 / 12
 _GROWN_TASK, _GROWN_DIRECT_TASK, _LEAST_DIRECT_BYTES = (0.008, 24 << 20), (0.04, 144 << 20), 16 << 20
 _SHARE_OF_BYTES = 1 / 200  # More memory than before has to be faulted in, which a loop that waits would feel.
 _KEEPS_UP, _FADING = 0.7, 0.8
@@ -72,12 +72,12 @@ class Pacer:
         # Padding counts against the cache, which only the plain task is meant to fit.
         wanted = records * min(most_seconds / seconds, most_bytes / (size if self._task == _TASK else stored))
         if self._grows:
-            wanted = max(wanted, self._grown(records, seconds, size, placed > 0))
+            wanted = max(wanted, self._grown(records, steps, seconds, size, placed > 0))
         self._records = max(self.least, min(wanted, max(4 * records, self._records), self._most))
         self._task_bytes = size * max(self._records / max(records, 1), 1)
         self._step_seconds, self._timed = min(self._step_seconds, seconds / steps), self._timed + 1
 
-    def _grown(self, records: int, seconds: float, size: float, is_direct: bool) -> float:
+    def _grown(self, records: int, steps: int, seconds: float, size: float, is_direct: bool) -> float:
         before, now = self._noted, time.perf_counter()
         self._began, self._noted = min(self._began, now), now
         passed, spent, read = self._lately
@@ -94,6 +94,8 @@ class Pacer:
             is_worth_it = not 0 < self._cores <= _FEWEST_THREADS  # So few threads do not queue for the GIL.
             affordable = min(_AHEAD_BYTES / (1 + busy), self._bytes * _SHARE_OF_BYTES, most_bytes) * is_worth_it
             most_bytes = max(int(affordable), _LEAST_DIRECT_BYTES)
+        elif is_direct:
+            most_bytes = min(most_bytes, int(size / steps * _MOST_STEPS))
         return min(records * min(most_seconds / seconds, most_bytes / size), _FEEDS_SECONDS * read / max(passed, 1e-6))
 
     def room(self) -> tuple[int, int, bool]:
