@@ -16,7 +16,7 @@ from ..tfrecord.suite import folder_of
 
 def batches(name: str) -> Any:
     """The shuffled batches of a main workload."""
-    return ours.dataset(name, str(folder_of(name))).shuffle().batch(workloads.WORKLOADS[name].batch)
+    return ours.dataset(name, str(folder_of(name))).shuffle().batch(workloads.MAIN[name].batch)
 
 
 def seconds(run: Callable[[], Any], repeats: int = 5) -> float:

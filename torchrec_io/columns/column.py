@@ -75,12 +75,8 @@ class Column:
 
     def rows(self) -> list[Any]:
         """Each row as a record holds it: an array, a scalar, a string or a list of those."""
-        items, levels = self.values, list(self.offsets)
-        if items.dtype == object and levels and len(items) >= 8 * len(levels[-1]):  # It spares a pass over them all.
-            items = [items[start:stop].tolist() for start, stop in itertools.pairwise(levels.pop().tolist())]
-        elif items.dtype == object:
-            items = items.tolist()
-        for level in reversed(levels):
+        items = self.values.tolist() if self.values.dtype == object else self.values
+        for level in reversed(self.offsets):
             items = [items[start:stop] for start, stop in itertools.pairwise(level.tolist())]
         return items if isinstance(items, list) else list(items)
 

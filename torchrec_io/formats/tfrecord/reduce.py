@@ -162,9 +162,8 @@ def reduce_column(column: Any) -> tuple[Cells, str] | None:
     elif isinstance(column, np.ndarray) and column.dtype != object and not np.ma.is_masked(column):
         values, ndim, lengths = np.asarray(column), column.ndim - 1, np.full(len(column), column.size // len(column))
     elif (kinds := set(map(type, column))) in ({bytes}, {str}):
-        if (
-            len(next(iter(column))) > _LARGE_VALUE
-        ):  # As records they are encoded a block at a time, which stays in cache.
+        # As records, large ones are encoded a block at a time, which stays in cache.
+        if len(next(iter(column))) > _LARGE_VALUE:
             return None
         try:
             return Cells.of(np.full(len(column), BYTES), list(map(SCALARS[kinds.pop()], column))), "bytes"
